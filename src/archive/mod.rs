@@ -1,0 +1,11 @@
+//! The only code that talks to the store: opening the log, committing to it, and its files.
+
+mod checkpoint;
+mod log;
+mod store;
+mod sweep;
+mod writer;
+
+pub use log::Archive;
+pub use store::Store;
+pub use writer::{Durable, Writer};

@@ -1,0 +1,62 @@
+//! Deletes the files that revoked jobs uploaded and never committed.
+//!
+//! A file's name says which job wrote it, and a revoked job can commit nothing more. So anyone
+//! may sweep at any time, even from an old view of the log, without touching a live job's files.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tracing::info;
+
+use super::Archive;
+use super::store::CONCURRENCY;
+use crate::error::Result;
+use crate::manifest::{AbandonedJob, JobId, paths};
+use crate::model::Time;
+use crate::runtime::block_on;
+
+impl Archive {
+    pub fn sweep(&self) -> Result<()> {
+        let Some(oldest) =
+            self.state.abandoned.iter().filter_map(|job| job.progress).map(|at| at.newest_commit).min()
+        else {
+            return Ok(());
+        };
+        // Commit times can go backwards a little, so start a day early.
+        let first_date = paths::date_folder(Time(oldest.0 - Time::MICROS_PER_DAY));
+        block_on(async {
+            let folders = self.store.folders(paths::CHANGES).await?;
+            let listings = stream::iter(&folders).map(|folder| self.store.list(folder, &first_date));
+            let mut leftovers: Vec<_> = listings.buffer_unordered(CONCURRENCY).try_concat().await?;
+            leftovers.retain(|path| self.is_leftover_change_file(path));
+            let parts = self.store.list(paths::SNAPSHOTS, "").await?;
+            leftovers.extend(self.leftover_snapshot_parts(parts));
+            if !leftovers.is_empty() {
+                info!(files = leftovers.len(), "deleting files that an earlier writer never committed");
+            }
+            stream::iter(&leftovers)
+                .map(Ok)
+                .try_for_each_concurrent(CONCURRENCY, |path| self.store.delete(path))
+                .await
+        })
+    }
+
+    fn abandoned(&self, job: JobId) -> Option<&AbandonedJob> {
+        self.state.abandoned.iter().find(|abandoned| abandoned.job == job)
+    }
+
+    fn is_leftover_change_file(&self, path: &str) -> bool {
+        paths::parse_change_file(path).is_some_and(|(first, job)| {
+            self.abandoned(job)
+                .is_some_and(|job| job.progress.is_none_or(|committed| first > committed.last_seq))
+        })
+    }
+
+    fn leftover_snapshot_parts(&self, mut parts: Vec<String>) -> Vec<String> {
+        let snapshots = self.state.tables.values().flat_map(|table| &table.snapshots);
+        let committed: std::collections::HashSet<_> = snapshots.map(|snapshot| &*snapshot.id).collect();
+        parts.retain(|path| {
+            paths::parse_snapshot_file(path)
+                .is_some_and(|(id, job)| self.abandoned(job).is_some() && !committed.contains(id))
+        });
+        parts
+    }
+}

@@ -1,0 +1,271 @@
+//! The one thread that owns the stream's state. It takes the slot's output, and between
+//! transactions does whatever has come due: checks, snapshots and the cutting of manifests.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender};
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use super::committer::Cut;
+use super::snapshots::Snapshots;
+use super::timing::Waiting;
+use super::transactions::Transactions;
+use super::{Settings, Shared};
+use crate::error::{Error, Result};
+use crate::manifest::{Content, Progress, Sequence, State, Tables};
+use crate::model::{Lsn, Time};
+use crate::postgres::server::{self, WalEnd};
+use crate::postgres::{Chunk, catalog, slot};
+use crate::runtime::lock;
+
+const TICK: Duration = Duration::from_millis(10);
+const MONITOR_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// An idle slot whose restart point is further back than this gets a new one.
+const PINNED_WAL_WORTH_A_NUDGE: u64 = 16 << 20;
+
+pub(super) enum Input {
+    Chunk(Chunk),
+    /// Commit what has arrived, now.
+    Flush,
+    /// Commit what has arrived, and end.
+    Stop,
+    /// Answered once all before it is dealt with, unless that finished the job.
+    NeedMore(Sender<()>),
+}
+
+pub(super) struct Decoder<'a> {
+    settings: &'a Settings,
+    shared: &'a Shared<'a>,
+    stream: Transactions<'a>,
+    snapshots: Snapshots,
+    cuts: SyncSender<Cut>,
+    /// With `--once`: where the stream must come to.
+    goal: Option<Lsn>,
+    /// Where the WAL ended at the start. Snapshots wait until that backlog is drained.
+    backlog_end: Lsn,
+    /// As of the last cut.
+    recorded: Progress,
+    recorded_tables: Tables,
+    recorded_sequences: HashMap<u32, Sequence>,
+    /// Readings of the source's clock that the stream has yet to pass.
+    marks: VecDeque<WalEnd>,
+    complete_through: Time,
+    news_since: Option<Instant>,
+    last_cut: Instant,
+    last_check: Instant,
+    last_monitor: Instant,
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(
+        settings: &'a Settings,
+        shared: &'a Shared<'a>,
+        stream: Transactions<'a>,
+        snapshots: Snapshots,
+        cuts: SyncSender<Cut>,
+        (state, recorded): (&State, Progress),
+        start: WalEnd,
+    ) -> Self {
+        let now = Instant::now();
+        Self {
+            settings,
+            shared,
+            stream,
+            snapshots,
+            cuts,
+            goal: settings.once.then_some(start.inserted),
+            backlog_end: start.inserted,
+            recorded,
+            recorded_tables: state.tables.clone(),
+            recorded_sequences: state.sequences.clone().into_iter().collect(),
+            marks: [start].into(),
+            complete_through: recorded.complete_through,
+            news_since: None,
+            last_cut: now,
+            last_check: now,
+            last_monitor: now,
+        }
+    }
+
+    pub fn run(mut self, inbox: Receiver<Input>) -> Result<()> {
+        let outcome = loop {
+            let mut asker = None;
+            match inbox.recv_timeout(TICK) {
+                // An error here may leave half a transaction in the buffers, so nothing is committed.
+                Ok(Input::Chunk(chunk)) => self.stream.take(&chunk)?,
+                Ok(Input::Flush) => self.flush()?,
+                Ok(Input::NeedMore(reply)) => asker = Some(reply),
+                Ok(Input::Stop) | Err(RecvTimeoutError::Disconnected) => break Ok(()),
+                Err(RecvTimeoutError::Timeout) => {}
+            }
+            match self.tend() {
+                Ok(false) => asker.map(|asker| asker.send(())),
+                finished => break finished.map(drop),
+            };
+        };
+        drop(inbox);
+        let clean = self.snapshots.stop();
+        if self.stream.is_past_archived() {
+            self.check_if_possible()?;
+            self.cut(clean && self.stream.changes.tracker.verified == self.stream.position)?;
+        }
+        outcome
+    }
+
+    /// Returns whether the job is done.
+    fn tend(&mut self) -> Result<bool> {
+        let live = self.shared.live;
+        live.heartbeat.fetch_add(1, Relaxed);
+        live.last_seq.store(self.stream.changes.last_seq.0 as u64, Relaxed);
+        if self.last_monitor.elapsed() >= MONITOR_INTERVAL {
+            self.monitor()?;
+        }
+        if !self.stream.is_past_archived() {
+            return Ok(false);
+        }
+        self.stream.adopt()?;
+        if self.last_check.elapsed()
+            >= self.settings.flush_interval.clamp(MONITOR_INTERVAL, LONGEST_CHECK_INTERVAL)
+        {
+            self.check()?;
+        }
+        if self.stream.has_reached(self.backlog_end) {
+            let requests = lock(&self.shared.requests).clone();
+            if self.snapshots.tend(&mut self.stream.changes.tracker, self.stream.position, requests)? {
+                self.check()?;
+            }
+        }
+        let awaited = self.stream.changes.tracker.next_pending.or(self.snapshots.awaited()).or(self.goal);
+        self.shared.eager.store(awaited.is_some_and(|lsn| !self.stream.has_reached(lsn)), Relaxed);
+
+        if self.stream.changes.last_seq > self.recorded.last_seq {
+            self.news_since.get_or_insert_with(Instant::now);
+        }
+        let waiting = Waiting {
+            since_last_cut: self.last_cut.elapsed(),
+            oldest: self.news_since.map(|since| since.elapsed()),
+            wal: self.stream.position.lsn.bytes_since(self.recorded.position.lsn),
+            snapshots: self.snapshots.has_finished(),
+        };
+        if waiting.is_due(self.settings.flush_interval) {
+            self.check()?;
+            self.cut(false)?;
+        }
+        match self.goal {
+            Some(goal) if self.stream.has_reached(goal) => self.try_to_finish(),
+            _ => Ok(false),
+        }
+    }
+
+    /// The goal is reached, but a last check can bring up more to do.
+    fn try_to_finish(&mut self) -> Result<bool> {
+        if self.snapshots.is_busy() {
+            return Ok(false);
+        }
+        if self.snapshots.has_finished() {
+            self.check()?;
+            self.cut(false)?;
+        }
+        self.check()?;
+        let tracker = &self.stream.changes.tracker;
+        Ok(!self.snapshots.has_work(tracker, &lock(&self.shared.requests))? || {
+            self.goal = Some(tracker.reading().after);
+            false
+        })
+    }
+
+    fn monitor(&mut self) -> Result<()> {
+        self.last_monitor = Instant::now();
+        let end = server::wal_end(&self.stream.changes.tracker.sql)?;
+        self.marks.push_back(end);
+        self.shared.live.lag.store(end.flushed.bytes_since(self.stream.position.lsn), Relaxed);
+        Ok(())
+    }
+
+    fn check(&mut self) -> Result<()> {
+        self.last_check = Instant::now();
+        let tracker = &mut self.stream.changes.tracker;
+        tracker.check(self.stream.position, !self.settings.trial)?;
+        server::require_not_synchronous(&tracker.sql)?;
+        let now = tracker.reading().before;
+        self.marks.push_back(now);
+        let idle = self.recorded.position.lsn >= now.inserted;
+        let pins_wal = |slot: slot::Slot| slot.confirmed.bytes_since(slot.restart) > PINNED_WAL_WORTH_A_NUDGE;
+        if tracker.next_pending.is_some_and(|lsn| lsn > now.flushed)
+            || (idle
+                && !self.settings.once
+                && slot::find(&tracker.sql, &tracker.capture.slot)?.is_some_and(pins_wal))
+        {
+            server::nudge_wal(&tracker.sql)?;
+        }
+        self.stream.adopt()?;
+        if self.stream.changes.tracker.tables != self.recorded_tables {
+            self.news_since.get_or_insert_with(Instant::now);
+        }
+        Ok(())
+    }
+
+    /// A stopping server has closed our other connection. What has arrived is committed all the
+    /// same, and the next run verifies it.
+    fn check_if_possible(&mut self) -> Result<()> {
+        let is_fresh =
+            self.stream.changes.tracker.verified == self.stream.position && self.last_check.elapsed() < TICK;
+        if !is_fresh && let Err(error) = self.check() {
+            warn!(%error, "could not check the catalog; the newest changes stay unverified until the next run");
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        if self.stream.is_past_archived() {
+            self.check_if_possible()?;
+            self.cut(false)?;
+        }
+        Ok(())
+    }
+
+    fn cut(&mut self, release: bool) -> Result<()> {
+        while let Some(mark) = self.marks.pop_front_if(|mark| self.stream.has_reached(mark.inserted)) {
+            self.complete_through = self.complete_through.max(mark.time);
+        }
+        let Transactions { changes, position, newest_commit, digest, .. } = &mut self.stream;
+        let (uploads, tracker) = (changes.buffers.ship_all()?, &mut changes.tracker);
+        let added = if tracker.verified == *position { self.snapshots.accept(tracker) } else { Vec::new() };
+        let tables: Vec<_> = tracker
+            .tables
+            .values()
+            .filter_map(|table| table.changes_since(self.recorded_tables.get(&table.id)))
+            .collect();
+        self.recorded_tables.extend(tables.iter().map(|table| (table.id, tracker.tables[&table.id].clone())));
+
+        let oids: Vec<_> = tracker.tables.values().map(|table| table.oid).collect();
+        // Without the source, the values before stand.
+        let mut sequences = catalog::sequences(&tracker.sql, &oids).unwrap_or_default();
+        sequences.retain(|new| self.recorded_sequences.insert(new.oid, new.clone()).as_ref() != Some(new));
+
+        self.recorded = Progress {
+            position: *position,
+            last_seq: changes.last_seq,
+            newest_commit: *newest_commit,
+            complete_through: self.complete_through.max(*newest_commit),
+            verified: tracker.verified,
+        };
+        (self.last_cut, self.news_since) = (Instant::now(), None);
+        let transactions = std::mem::take(digest);
+        let content = Content {
+            after: Some(self.recorded),
+            transactions,
+            tables,
+            added,
+            sequences,
+            ..Content::default()
+        };
+        let release = release && self.snapshots.left_nothing_behind();
+        self.cuts
+            .send(Cut { content, uploads, release })
+            .map_err(|_| Error::transient("the committer has stopped"))
+    }
+}

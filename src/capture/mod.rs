@@ -1,0 +1,155 @@
+//! The main job: from the source's slot to the archive.
+
+mod buffers;
+mod catch_up;
+mod changes;
+mod choices;
+mod committer;
+mod decoder;
+mod feed;
+mod publish;
+mod request;
+mod resent;
+mod session;
+mod setup;
+mod snapshots;
+mod spool;
+mod timing;
+mod tracker;
+mod transactions;
+mod uploads;
+mod windows;
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use tracing::{info, warn};
+
+pub use choices::Choices;
+pub use request::snapshot;
+pub use windows::WindowLimits;
+
+use crate::archive::{Archive, Durable, Store};
+use crate::error::{Failure, Result};
+use crate::manifest::TableId;
+use crate::model::{Position, Time};
+use crate::postgres::Source;
+use crate::snapshot::CopyProgress;
+
+/// The log target of what a live display shows anyway.
+pub const ROUTINE: &str = "routine";
+
+const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Settings {
+    pub source: Source,
+    pub store: Store,
+    pub choices: Choices,
+    pub once: bool,
+    pub flush_interval: Duration,
+    pub memory: usize,
+    pub catch_up_workers: usize,
+    pub windows: WindowLimits,
+    pub snapshot_workers: usize,
+    /// Set by [`trial`] alone.
+    pub trial: bool,
+}
+
+/// What a run shows of itself, and how it is told to stop.
+#[derive(Default)]
+pub struct Live {
+    /// False while stopping at once would lose nothing.
+    pub streaming: AtomicBool,
+    pub stop: AtomicBool,
+    /// Of the newest change that was decoded.
+    pub last_seq: AtomicU64,
+    /// Bytes of WAL not yet decoded.
+    pub lag: AtomicU64,
+    pub totals: Mutex<Totals>,
+    pub snapshot: Arc<CopyProgress>,
+    /// Goes up as long as the decoder gets anywhere.
+    heartbeat: AtomicU64,
+}
+
+/// What this run has committed.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Totals {
+    pub changes: u64,
+    pub files: u64,
+    pub bytes: u64,
+    pub position: Option<Position>,
+    pub committed: Option<Time>,
+}
+
+impl Live {
+    fn is_stopping(&self) -> bool {
+        self.stop.load(Relaxed)
+    }
+}
+
+/// What the threads of one session tell each other.
+struct Shared<'a> {
+    live: &'a Live,
+    durable: Mutex<Option<Durable>>,
+    requests: Mutex<BTreeMap<TableId, Position>>,
+    /// The decoder is waiting for the stream to reach some LSN.
+    eager: AtomicBool,
+    /// Nothing more will be committed.
+    finished: AtomicBool,
+}
+
+impl<'a> Shared<'a> {
+    fn new(live: &'a Live, requests: BTreeMap<TableId, Position>) -> Self {
+        Self {
+            live,
+            durable: Mutex::new(None),
+            requests: Mutex::new(requests),
+            eager: true.into(),
+            finished: false.into(),
+        }
+    }
+}
+
+/// Archives until told to stop or, with `once`, until caught up. Once it has started, it outlasts
+/// whatever a retry may mend.
+pub fn run(settings: &Settings, live: &Live) -> Result<()> {
+    let (mut has_started, mut backoff) = (false, Duration::ZERO);
+    while !live.is_stopping() {
+        let began = Instant::now();
+        let outcome = setup::prepare(settings).and_then(|ready| {
+            has_started = true;
+            info!(source = %settings.source, archive = %settings.store, position = %ready.progress.position, "started");
+            live.streaming.store(true, Relaxed);
+            session::run(settings, live, ready)
+        });
+        live.streaming.store(false, Relaxed);
+        match outcome {
+            Ok((_, feed::Ending::Finished)) => break,
+            Ok((_, feed::Ending::FellBehind)) => info!("the stream is falling behind"),
+            Err(error)
+                if error.failure == Failure::Transient
+                    && has_started
+                    && !settings.once
+                    && !live.is_stopping() =>
+            {
+                let so_far = if began.elapsed() > LONGEST_BACKOFF { Duration::ZERO } else { backoff };
+                backoff = (2 * so_far).clamp(Duration::from_millis(500), LONGEST_BACKOFF);
+                warn!(%error, "trying again in {backoff:?}");
+                std::thread::sleep(backoff);
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+/// The archive as it would be after a `run --once` now, with neither it nor the source changed:
+/// the missing changes come from a temporary copy of the slot, and go to a temporary folder.
+pub fn trial(settings: &Settings) -> Result<Archive> {
+    let settings = Settings { once: true, trial: true, choices: Choices::default(), ..settings.clone() };
+    Ok(session::run(&settings, &Live::default(), setup::prepare_trial(&settings)?)?.0)
+}

@@ -1,0 +1,155 @@
+//! One claim on the archive, from start to end: three threads, and the order in which they stop.
+//!
+//! This thread reads the slot. The decoder turns that into files and cuts; the committer turns cuts
+//! into manifests, and only those let this thread move the slot.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{SyncSender, channel, sync_channel};
+use std::time::{Duration, Instant};
+
+use tracing::warn;
+
+use super::buffers::Buffers;
+use super::catch_up::CatchUp;
+use super::changes::Changes;
+use super::decoder::{Decoder, Input};
+use super::feed::{self, Ending};
+use super::resent::Resent;
+use super::setup::{Ready, require_slot_behind};
+use super::snapshots::Snapshots;
+use super::spool::Spool;
+use super::transactions::Transactions;
+use super::uploads::Uploads;
+use super::{Live, Settings, Shared, committer};
+use crate::archive::Archive;
+use crate::error::{Failure, Result};
+use crate::model::Lsn;
+use crate::postgres::slot::{self, Slot};
+use crate::postgres::{Sql, Stream, Wire, server};
+use crate::runtime::{join, lock};
+
+/// Each is up to a megabyte.
+const CHUNKS_IN_FLIGHT: usize = 8;
+/// Going back to windows means a new claim, so a brief lag is not worth it.
+const BEHIND_FOR: Duration = Duration::from_secs(5);
+
+pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Archive, Ending)> {
+    let Ready { wire, slot_name, slot, mut writer, mut tracker, progress } = ready;
+    if !settings.trial {
+        tracker.check(progress.position, true)?;
+    }
+    tracker.apply_column_choices(progress.position.at(Lsn(progress.position.lsn.0 + 1)))?;
+    if settings.once && tracker.reading().after.bytes_since(slot.restart) >= settings.windows.least_backlog {
+        server::mark_restart_point(&tracker.sql)?;
+    }
+    let start = server::wal_end(&tracker.sql)?;
+    if start.inserted > start.flushed {
+        server::nudge_wal(&tracker.sql)?;
+    }
+
+    let (store, job, publication) =
+        (writer.archive().store().clone(), writer.job(), tracker.capture.publication.clone());
+    // Of the memory: rows that wait, rows on their way out, and one transaction before it spills.
+    let (waiting, leaving, spooled) = (settings.memory / 8 * 3, settings.memory / 4, settings.memory / 32);
+    let uploads = Uploads::new(store.clone(), leaving);
+    let changes = Changes::new(
+        tracker,
+        Buffers::new(uploads.clone(), job, progress.position, waiting),
+        progress.last_seq,
+    )?;
+    let resent = Resent::new(writer.archive(), slot.confirmed)?;
+    let stream = Transactions::new(changes, progress, slot.confirmed, resent, Spool::new(spooled), live);
+    let snapshots = Snapshots::new(settings, store, job, live.snapshot.clone());
+    let shared = Shared::new(live, writer.archive().state().requests.clone());
+    let ((inbox, input), (cuts, cuts_to_commit)) = (sync_channel(CHUNKS_IN_FLIGHT), sync_channel(1));
+    let decoder =
+        Decoder::new(settings, &shared, stream, snapshots, cuts, (writer.archive().state(), progress), start);
+
+    let (read, decoded, committed) = std::thread::scope(|scope| {
+        let decoder = scope.spawn(|| decoder.run(input));
+        let committer = scope.spawn(|| {
+            let _finished = SetOnDrop(&shared.finished);
+            committer::run(&mut writer, cuts_to_commit, &shared)
+        });
+        let reader = CatchUp {
+            settings,
+            shared: &shared,
+            inbox: &inbox,
+            slot_name: &slot_name,
+            publication: &publication,
+        };
+        let read = read_slot(&reader, wire, &slot, progress.position.lsn, start.inserted);
+        drop(inbox);
+        (read, join(decoder), join(committer))
+    });
+    if committed.as_ref().is_err_and(|error| error.failure == Failure::Superseded) {
+        uploads.wait_for_all();
+        writer
+            .archive()
+            .sweep()
+            .unwrap_or_else(|error| warn!(%error, "could not delete this writer's uncommitted files"));
+    }
+    // A thread that fails takes the others with it, so the gravest error is the cause.
+    let errors = [committed.err(), read.as_ref().err().cloned(), decoded.err()].into_iter().flatten();
+    if let Some(error) = errors.min_by_key(|error| error.failure == Failure::Transient) {
+        return Err(error);
+    }
+    let (wire, ending) = read?;
+    if let (Some(mut wire), Some(durable), false) = (wire, *lock(&shared.durable), settings.trial) {
+        wire.advance_slot(&slot_name, durable)?;
+    }
+    Ok((writer.into_archive(), ending))
+}
+
+/// Returns the connection, if it can still be used.
+fn read_slot(
+    reader: &CatchUp,
+    mut wire: Wire,
+    slot: &Slot,
+    archive_end: Lsn,
+    wal_end: Lsn,
+) -> Result<(Option<Wire>, Ending)> {
+    let CatchUp { settings, shared, inbox, slot_name, publication } = *reader;
+    let caught_up = reader.run(&mut wire, slot, wal_end)?;
+    if shared.live.is_stopping() || !needs_more(inbox) {
+        return Ok((Some(wire), Ending::Finished));
+    }
+    let sql = Sql::connect(&settings.source)?;
+    let mut stream = Stream::start(wire, slot_name, publication, caught_up.delivered)?;
+    // Only now is the slot ours alone, and the server moves a start that lies before it without a word.
+    if let Some(slot) = slot::find(&sql, slot_name)? {
+        require_slot_behind(
+            slot_name,
+            &slot,
+            archive_end.max(lock(&shared.durable).map_or(Lsn(0), |it| it.lsn())),
+        )?;
+    }
+    drop(sql);
+
+    let mut behind_since = None;
+    let patience = if caught_up.gave_up { 60 * BEHIND_FOR } else { BEHIND_FOR };
+    let is_behind = || {
+        let behind = !settings.once
+            && settings.catch_up_workers > 0
+            && shared.live.lag.load(Relaxed) > 2 * settings.windows.first;
+        behind_since = behind_since.or_else(|| Some(Instant::now())).filter(|_| behind);
+        behind_since.is_some_and(|since| since.elapsed() > patience) && !shared.live.snapshot.is_running()
+    };
+    let ending = feed::run(&mut stream, inbox, shared, is_behind)?;
+    // Everything is acknowledged; a server that is slow to answer changes nothing.
+    Ok((stream.finish().ok(), ending))
+}
+
+fn needs_more(inbox: &SyncSender<Input>) -> bool {
+    let (reply, answer) = channel();
+    inbox.send(Input::NeedMore(reply)).is_ok() && answer.recv().is_ok()
+}
+
+/// Sets a flag however a thread ends, so that a panic cannot leave the others waiting.
+struct SetOnDrop<'a>(&'a std::sync::atomic::AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}

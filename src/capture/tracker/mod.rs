@@ -1,0 +1,206 @@
+//! Follows the source's tables through time, from two witnesses: the stream, which is exact but
+//! shows little of DDL, and readings of the catalog, which show everything but only as it is now.
+//!
+//! A reading is compared with the one before at once, and what that cannot explain becomes a hole.
+//! It takes effect only when the stream has caught up with it; until then it is *pending*.
+
+mod align;
+mod bind;
+mod compare;
+mod observe;
+mod versions;
+
+use std::collections::{HashMap, HashSet};
+
+use tracing::warn;
+
+pub(super) use bind::Binding;
+
+use super::publish;
+use crate::columns::TypeInfo;
+use crate::error::{Error, Result};
+use crate::manifest::{Capture, Facts, Hole, HoleKind, Leaf, LeafId, Progress, Table, TableId, Tables};
+use crate::model::{Lsn, PgType, Position, TableName};
+use crate::postgres::catalog::Reading;
+use crate::postgres::{Sql, types};
+
+pub(super) type Place = (TableId, LeafId);
+
+pub(super) struct Tracker {
+    pub sql: Sql,
+    pub capture: Capture,
+    pub tables: Tables,
+    /// How far all leaves are verified, but for those that say otherwise.
+    pub verified: Position,
+    /// Goes up whenever a Relation message may have come to mean something else.
+    pub generation: u64,
+    /// The earliest LSN at which a pending reading takes effect.
+    pub next_pending: Option<Lsn>,
+    reading: Reading,
+    /// The leaves that have not ended, by oid.
+    live: HashMap<u32, Place>,
+    pending: HashMap<u32, Pending>,
+    /// Leaves whose Relation message was taken at its word since the last reading, and from where.
+    assumed: HashMap<u32, Position>,
+    types: HashMap<PgType, TypeInfo>,
+    announced_types: HashMap<u32, TableName>,
+    reported: HashSet<String>,
+}
+
+/// What a leaf will be once the stream reaches `at`. None if it is no longer captured.
+struct Pending {
+    at: Lsn,
+    sighting: Option<Sighting>,
+}
+
+#[derive(Clone, PartialEq)]
+struct Sighting {
+    name: TableName,
+    root: u32,
+    facts: Facts,
+}
+
+impl Tracker {
+    /// `reading` was taken after the slot was made, for the leaves that [`wanted`] chooses.
+    pub fn new(sql: Sql, capture: Capture, tables: Tables, progress: Progress, reading: Reading) -> Tracker {
+        let mut tracker = Tracker {
+            live: live_leaves(&tables),
+            sql,
+            capture,
+            tables,
+            verified: progress.verified,
+            generation: 0,
+            next_pending: None,
+            reading,
+            pending: HashMap::new(),
+            assumed: HashMap::new(),
+            types: HashMap::new(),
+            announced_types: HashMap::new(),
+            reported: HashSet::new(),
+        };
+        let first_start = tracker.tables.is_empty();
+        tracker.tables.entry(TableId::MESSAGES).or_insert_with(|| Table::messages(progress.position));
+        tracker.observe(progress.position, first_start);
+        tracker
+    }
+
+    pub fn reading(&self) -> &Reading {
+        &self.reading
+    }
+
+    /// Reads the catalog, which verifies the tables up to the stream's `position` or opens holes.
+    /// With `publish`, first brings walden's own publication up to date.
+    pub fn check(&mut self, position: Position, publish: bool) -> Result<()> {
+        let take = || Reading::take(&self.sql, &self.capture.publication, &wanted(&self.capture, &self.live));
+        let mut reading = take()?;
+        require_publication(&reading, &self.capture)?;
+        if publish && self.capture.owns_publication {
+            let plan = publish::plan(&reading, &self.capture, self.sql.major_version());
+            if publish::apply_what_is_free(&self.sql, &reading, &self.capture, &plan) {
+                reading = take()?;
+            }
+            for reason in plan.refused.into_iter().chain(plan.passed_over) {
+                if self.reported.insert(reason.clone()) {
+                    warn!("left out: {reason}");
+                }
+            }
+        }
+        self.reading = reading;
+        self.observe(position, false);
+        Ok(())
+    }
+
+    /// The pending readings that may take effect: those of a locked leaf wait until it is read again.
+    fn effective(&self) -> impl Iterator<Item = (Lsn, u32)> {
+        self.pending
+            .iter()
+            .filter(|(oid, _)| !self.is_held_back(**oid))
+            .map(|(oid, pending)| (pending.at, *oid))
+    }
+
+    fn pending_changed(&mut self) {
+        self.next_pending = self.effective().min().map(|(at, _)| at);
+    }
+
+    /// Whether the catalog's last word on this leaf is the stream's too.
+    pub fn is_settled(&self, leaf: &Leaf) -> bool {
+        leaf.until.is_none()
+            && leaf.facts.is_some()
+            && leaf.verified.is_none()
+            && !self.pending.contains_key(&leaf.oid)
+    }
+
+    fn is_held_back(&self, oid: u32) -> bool {
+        self.leaf(self.live[&oid]).verified.is_some()
+    }
+
+    pub fn announce_type(&mut self, oid: u32, name: TableName) {
+        self.announced_types.insert(oid, name);
+    }
+
+    pub fn type_info(&mut self, pg_type: PgType) -> Result<TypeInfo> {
+        if !self.types.contains_key(&pg_type) {
+            self.types.insert(
+                pg_type,
+                types::describe(&self.sql, pg_type, self.announced_types.get(&pg_type.oid))?,
+            );
+        }
+        Ok(self.types[&pg_type].clone())
+    }
+
+    pub fn table_mut(&mut self, id: TableId) -> &mut Table {
+        self.tables.get_mut(&id).expect("tables are never removed")
+    }
+
+    fn leaf(&self, (table, leaf): Place) -> &Leaf {
+        self.tables[&table].leaf(leaf)
+    }
+
+    fn leaf_mut(&mut self, (table, leaf): Place) -> &mut Leaf {
+        &mut self.table_mut(table).leaves[leaf.0 as usize]
+    }
+
+    /// Records a hole, unless one for the same reason can be stretched to cover it.
+    pub fn add_hole(
+        &mut self,
+        (table, leaf): (TableId, Option<LeafId>),
+        kind: HoleKind,
+        (from, to): (Position, Option<Position>),
+        reason: impl Into<String>,
+    ) -> &mut Hole {
+        let (table, reason) = (self.table_mut(table), reason.into());
+        let same =
+            |hole: &Hole| (hole.kind, hole.leaf, &hole.reason) == (kind, leaf, &reason) && hole.from <= from;
+        let index = table.holes.iter().rposition(|hole| same(hole) && hole.to.is_none_or(|end| from <= end));
+        let index = index.unwrap_or_else(|| {
+            let hole = Hole { id: table.holes.len() as u32, kind, leaf, from, to, reason, awaits_xid: None };
+            if kind == HoleKind::State && !table.snapshots.is_empty() {
+                warn!(table = %table.name(), "state is unknown until a new snapshot: {}", hole.describe());
+            }
+            table.holes.push(hole);
+            table.holes.len() - 1
+        });
+        let hole = &mut table.holes[index];
+        hole.to = hole.to.zip(to).map(|(old, new)| old.max(new));
+        hole
+    }
+}
+
+pub(super) fn live_leaves(tables: &Tables) -> HashMap<u32, Place> {
+    let tables = tables.values().filter(|table| table.id != TableId::MESSAGES);
+    tables.flat_map(|table| table.live_leaves().map(|leaf| (leaf.oid, (table.id, leaf.id)))).collect()
+}
+
+/// A table that is being captured stays so when it is renamed, unless into an excluded name.
+pub(super) fn wanted(capture: &Capture, live: &HashMap<u32, Place>) -> impl Fn(u32, &[&TableName]) -> bool {
+    |oid, lineage| capture.includes(lineage) || (live.contains_key(&oid) && !capture.excludes(lineage))
+}
+
+pub(super) fn require_publication(reading: &Reading, capture: &Capture) -> Result<()> {
+    reading.publication.as_ref().map(drop).ok_or_else(|| {
+        Error::needs_person(format_args!(
+            "publication {} has been dropped, so changes since are lost to this archive; start a new one",
+            capture.publication
+        ))
+    })
+}

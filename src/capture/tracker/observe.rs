@@ -1,0 +1,304 @@
+//! What a reading of the catalog means for each leaf: new, changed, gone or the same.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use tracing::info;
+
+use super::{Pending, Place, Sighting, Tracker, compare};
+use crate::error::Result;
+use crate::manifest::{Facts, HoleKind, Leaf, LeafId, Table, TableId, paths};
+use crate::model::{Position, TableName};
+
+impl Tracker {
+    pub(super) fn observe(&mut self, position: Position, first_start: bool) {
+        let now = position.at(self.reading.after);
+        let mut sightings = self.sightings();
+        self.mark_reused_names(&sightings, now);
+        let mut live: Vec<_> = self.live.iter().map(|(oid, place)| (*place, *oid)).collect();
+        live.sort_unstable();
+        for (place, oid) in live {
+            let sighting = sightings.remove(&oid);
+            if self.is_locked(oid) {
+                let verified = self.verified;
+                self.leaf_mut(place).verified.get_or_insert(verified);
+            } else {
+                self.observe_leaf(oid, place, sighting, now);
+            }
+        }
+        let mut directory = Directory::of(self);
+        for (oid, sighting) in sightings {
+            let place = self.add_leaf(
+                &mut directory,
+                oid,
+                &sighting.name,
+                sighting.root,
+                &sighting.facts.table_name,
+                self.verified,
+            );
+            if !first_start {
+                self.mark_start_of_capture(place, &sighting.facts);
+            }
+            self.leaf_mut(place).verified = self.is_locked(oid).then_some(self.verified);
+            self.pending.insert(oid, Pending { at: now.lsn, sighting: Some(sighting) });
+        }
+        let oldest_open = self.reading.open.oldest;
+        for hole in self.tables.values_mut().flat_map(|table| &mut table.holes) {
+            if hole.awaits_xid.take_if(|xid| *xid <= oldest_open).is_some() {
+                hole.to = Some(now);
+            }
+        }
+        self.verified = position;
+        self.pending_changed();
+    }
+
+    fn is_locked(&self, oid: u32) -> bool {
+        self.reading.relations.get(&oid).is_some_and(|relation| relation.locked)
+    }
+
+    /// The leaves that are captured according to the reading. A partition that we could not publish
+    /// counts too, since its table is not whole without it.
+    fn sightings(&self) -> BTreeMap<u32, Sighting> {
+        let published = self.reading.leaves().filter(|(_, facts)| !facts.routes.is_empty());
+        let roots: HashSet<_> = published.map(|(leaf, _)| leaf.root()).collect();
+        let captured = self.reading.leaves().filter(|(leaf, facts)| match leaf.ancestors.is_empty() {
+            true => !facts.routes.is_empty() && leaf.unlogged.is_none(),
+            false => {
+                !facts.routes.is_empty() || (self.capture.owns_publication && roots.contains(&leaf.root()))
+            }
+        });
+        captured
+            .map(|(leaf, facts)| {
+                (leaf.oid, Sighting { name: leaf.name.clone(), root: leaf.root(), facts: facts.clone() })
+            })
+            .collect()
+    }
+
+    fn observe_leaf(&mut self, oid: u32, place: Place, sighting: Option<Sighting>, now: Position) {
+        let (held_at, assumed) = (self.leaf_mut(place).verified.take(), self.assumed.remove(&oid));
+        let (span, only) = ((held_at.unwrap_or(self.verified), Some(now)), (place.0, Some(place.1)));
+        let (table, leaf) = (&self.tables[&place.0], self.leaf(place));
+        let known = match self.pending.get(&oid) {
+            Some(pending) => pending.sighting.clone(),
+            None => {
+                leaf.facts.clone().map(|facts| Sighting { name: leaf.name.clone(), root: table.oid, facts })
+            }
+        };
+        if known == sighting && (known.is_some() || self.pending.contains_key(&oid)) {
+            if let (Some(pending), Some(_)) = (self.pending.get_mut(&oid), held_at) {
+                pending.at = now.lsn;
+            }
+            return;
+        }
+        match (&known, &sighting) {
+            (_, Some(new)) if new.root != table.oid => {
+                let other =
+                    self.tables.values().find(|other| other.oid == new.root).map(|other| (other.id, None));
+                for concerned in other.into_iter().chain([only]) {
+                    for kind in [HoleKind::Interval, HoleKind::Changes] {
+                        self.add_hole(
+                            concerned,
+                            kind,
+                            span,
+                            format!("{} was attached or detached", new.name),
+                        );
+                    }
+                }
+            }
+            (Some(old), Some(new)) => self.observe_change(place, &old.facts, &new.facts, assumed, span),
+            (None, Some(_)) if leaf.facts.is_some() => {
+                self.add_hole(only, HoleKind::State, span, "it was not captured throughout");
+                self.await_open_writers(only, span.0, "it was not captured throughout");
+            }
+            (None, Some(_)) => {}
+            (_, None) => {
+                let (name, relation) = (leaf.name.clone(), self.reading.relations.get(&oid));
+                let unpublished = relation.is_some_and(|relation| relation.facts.is_some());
+                let how = if relation.is_some() { "is no longer captured" } else { "was dropped" };
+                info!("{name} {how}");
+                self.add_hole(only, HoleKind::Interval, span, format!("{name} {how}"));
+                if unpublished {
+                    self.add_hole(
+                        only,
+                        HoleKind::Changes,
+                        (span.0, None),
+                        format!("{name} left the publication"),
+                    );
+                }
+            }
+        }
+        self.leaf_mut(place).unchanged_through.get_or_insert(span.0);
+        self.pending.insert(oid, Pending { at: now.lsn, sighting });
+    }
+
+    fn observe_change(
+        &mut self,
+        place: Place,
+        old: &Facts,
+        new: &Facts,
+        assumed: Option<Position>,
+        span: (Position, Option<Position>),
+    ) {
+        let only = (place.0, Some(place.1));
+        if let Some(reason) = compare::unexplained(old, new) {
+            self.add_hole(only, HoleKind::State, span, reason);
+        }
+        if let Some(reason) = compare::gap_in_publication(old, new) {
+            self.await_open_writers(only, span.0, reason);
+        }
+        if let Some(first) = assumed.filter(|_| !super::bind::still_means_the_same(old, new)) {
+            self.add_hole(only, HoleKind::State, (first.just_before(), span.1), super::bind::AMBIGUOUS);
+        }
+        let defaults = &mut self.leaf_mut(place).defaults;
+        for added in new.sent().filter(|column| old.attribute(column.number).is_none()) {
+            if defaults.iter().all(|(number, _)| *number != added.table_number) {
+                defaults.extend(added.missing_value.clone().map(|text| (added.table_number, text)));
+            }
+        }
+    }
+
+    /// Opens a hole in the changes that lasts until today's writers have ended: of one that wrote
+    /// before the table was published, the stream has only the later part.
+    fn await_open_writers(&mut self, only: (TableId, Option<LeafId>), from: Position, reason: &str) {
+        let unassigned = self.reading.open.unassigned;
+        self.add_hole(only, HoleKind::Changes, (from, None), reason);
+        let open = self.table_mut(only.0).holes.iter_mut().filter(|hole| hole.to.is_none());
+        open.for_each(|hole| hole.awaits_xid = Some(unassigned));
+    }
+
+    fn mark_start_of_capture(&mut self, place: Place, facts: &Facts) {
+        let table = &self.tables[&place.0];
+        let earlier = &table.leaves[..place.1.0 as usize];
+        let by_name_only = facts.routes.len() == usize::from(facts.listing.is_some());
+        let chosen_from_birth = match table.partitioned {
+            true => earlier.iter().any(|leaf| leaf.until.is_none() && leaf.facts.is_some()),
+            false => earlier.is_empty() && self.capture.tables.is_empty() && self.capture.exclude.is_empty(),
+        };
+        if by_name_only || !chosen_from_birth {
+            let from = if chosen_from_birth && table.partitioned {
+                Some(self.verified)
+            } else {
+                earlier.last().and_then(|leaf| leaf.until)
+            };
+            let reason = format!("{} was not yet captured", self.leaf(place).name);
+            self.await_open_writers((place.0, Some(place.1)), from.unwrap_or(Position::ORIGIN), &reason);
+        }
+    }
+
+    /// When a name passes from one table to another, nothing says when. Until both are known by
+    /// their new names, a read by name could give the wrong table's rows.
+    fn mark_reused_names(&mut self, sightings: &BTreeMap<u32, Sighting>, now: Position) {
+        let current = self.tables.values().filter(|table| table.live_leaves().next().is_some());
+        let holders: HashMap<_, _> =
+            current.filter_map(|table| Some((&table.schemas.last()?.name, table))).collect();
+        let mut concerned = Vec::new();
+        for (oid, new) in sightings {
+            let already_seen =
+                self.pending.get(oid).and_then(|pending| pending.sighting.as_ref()) == Some(new);
+            if let Some(holder) =
+                holders.get(&new.facts.table_name).filter(|holder| holder.oid != new.root && !already_seen)
+            {
+                let taker = self.live.get(oid).map(|(table, _)| *table);
+                concerned.extend(
+                    taker.into_iter().chain([holder.id]).map(|table| (table, new.facts.table_name.clone())),
+                );
+            }
+        }
+        for (table, name) in concerned {
+            let reason = format!("the name {name} passed from one table to another");
+            self.add_hole((table, None), HoleKind::Interval, (self.verified, Some(now)), reason);
+        }
+    }
+
+    pub(super) fn add_leaf(
+        &mut self,
+        directory: &mut Directory,
+        oid: u32,
+        name: &TableName,
+        root: u32,
+        table_name: &TableName,
+        since: Position,
+    ) -> Place {
+        let id = *directory.by_oid.entry(root).or_insert_with(|| {
+            let id = TableId(self.tables.len() as u32);
+            let folder = paths::table_folder(table_name, |folder| directory.folders.contains(folder));
+            directory.folders.insert(folder.to_lowercase());
+            self.tables.insert(id, Table::new(id, root, folder, root != oid));
+            id
+        });
+        let leaves = &mut self.table_mut(id).leaves;
+        let place = (id, LeafId(leaves.len() as u32));
+        leaves.push(Leaf::new(place.1, oid, name.clone(), since));
+        self.live.insert(oid, place);
+        self.generation += 1;
+        place
+    }
+
+    /// Puts into effect the readings that the stream has caught up with. `last_change` gives the
+    /// position of a table's newest change.
+    pub fn adopt_through(
+        &mut self,
+        position: Position,
+        last_change: &dyn Fn(TableId) -> Option<Position>,
+    ) -> Result<()> {
+        let mut due: Vec<_> = self.effective().filter(|(at, _)| *at <= position.lsn).collect();
+        due.sort_unstable();
+        for (at, oid) in due {
+            let (at, mut place) = (position.at(at), self.live[&oid]);
+            let sighting = self.pending.remove(&oid).and_then(|pending| pending.sighting);
+            if sighting.as_ref().is_none_or(|new| new.root != self.tables[&place.0].oid) {
+                self.end_leaf(oid, place, at)?;
+                let Some(moved) = &sighting else { continue };
+                place = self.add_leaf(
+                    &mut Directory::of(self),
+                    oid,
+                    &moved.name,
+                    moved.root,
+                    &moved.facts.table_name,
+                    at,
+                );
+            }
+            let Some(Sighting { name, facts, .. }) = sighting else { continue };
+            self.version_from_facts(place, &facts, at, last_change(place.0))?;
+            let excluded = &self.tables[&place.0].excluded;
+            let key_excluded =
+                !facts.full_identity && facts.key.iter().any(|number| excluded.contains(number));
+            let unreplayable =
+                facts.unreplayable.clone().or(key_excluded.then(|| "a column of its key is excluded".into()));
+            let leaf = self.leaf_mut(place);
+            (leaf.name, leaf.facts, leaf.unreplayable, leaf.unchanged_through) =
+                (name, Some(facts), unreplayable, None);
+            self.generation += 1;
+        }
+        self.pending_changed();
+        Ok(())
+    }
+
+    fn end_leaf(&mut self, oid: u32, place: Place, at: Position) -> Result<()> {
+        self.live.remove(&oid);
+        self.generation += 1;
+        let leaf = self.leaf_mut(place);
+        (leaf.until, leaf.facts, leaf.unchanged_through) = (Some(at), None, None);
+        // Its last messages were read without the catalog's help, so let a sibling have the last word.
+        let sibling = self.tables[&place.0].leaves.iter().find(|leaf| self.is_settled(leaf));
+        match sibling.and_then(|leaf| Some((leaf.id, leaf.facts.clone()?))) {
+            Some((sibling, facts)) => self.version_from_facts((place.0, sibling), &facts, at, None),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The tables' oids and folders, gathered once for many new leaves.
+pub(super) struct Directory {
+    by_oid: HashMap<u32, TableId>,
+    folders: HashSet<String>,
+}
+
+impl Directory {
+    pub(super) fn of(tracker: &Tracker) -> Directory {
+        let tables = tracker.tables.values();
+        Directory {
+            by_oid: tables.clone().map(|table| (table.oid, table.id)).collect(),
+            folders: tables.map(|table| table.folder.to_lowercase()).collect(),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Assembles the slot's output into whole transactions, each taken once, and keeps the position.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Live;
+use super::changes::{Changes, Commit};
+use super::resent::Resent;
+use super::spool::Spool;
+use crate::columns::Stamp;
+use crate::error::Result;
+use crate::manifest::{Digest, Progress};
+use crate::model::{Lsn, Position, Time};
+use crate::pgoutput::Message;
+use crate::postgres::{Chunk, Item};
+
+pub(super) struct Transactions<'a> {
+    pub changes: Changes,
+    /// Where the archive would end if all that is buffered were committed.
+    pub position: Position,
+    pub newest_commit: Time,
+    /// Of the transactions since the last manifest.
+    pub digest: Digest,
+    /// How far this run's input has come. Behind `position` while the slot sends archived changes again.
+    seen: Lsn,
+    resent: Resent,
+    spool: Spool,
+    /// The id of the transaction being spooled, and whether it has any change.
+    open: Option<(u32, bool)>,
+    live: &'a Live,
+}
+
+impl<'a> Transactions<'a> {
+    pub fn new(
+        changes: Changes,
+        progress: Progress,
+        slot: Lsn,
+        resent: Resent,
+        spool: Spool,
+        live: &'a Live,
+    ) -> Self {
+        let Progress { position, newest_commit, .. } = progress;
+        Self {
+            changes,
+            position,
+            newest_commit,
+            digest: Digest::default(),
+            seen: slot,
+            resent,
+            spool,
+            open: None,
+            live,
+        }
+    }
+
+    /// Whether the input has caught up with the archive, and was found to agree with it.
+    pub fn is_past_archived(&self) -> bool {
+        self.seen >= self.position.lsn
+    }
+
+    pub fn has_reached(&self, lsn: Lsn) -> bool {
+        self.is_past_archived() && self.position.lsn >= lsn
+    }
+
+    pub fn take(&mut self, chunk: &Chunk) -> Result<()> {
+        chunk.try_for_each(|item| match item {
+            Item::Message(bytes) if Message::may_be_boundary(bytes) => self.boundary(bytes),
+            Item::Message(bytes) => self.hold(bytes),
+            Item::Reached(lsn) if self.open.is_none() => self.reach(lsn),
+            Item::Reached(_) => Ok(()),
+        })
+    }
+
+    #[inline]
+    fn hold(&mut self, message: &[u8]) -> Result<()> {
+        if let Some((_, has_changes)) = &mut self.open {
+            *has_changes |= Message::is_change(message);
+        }
+        self.spool.push(message)
+    }
+
+    fn boundary(&mut self, bytes: &[u8]) -> Result<()> {
+        match Message::parse(bytes)? {
+            // One that is still open was cut off with its window, and comes again.
+            Message::Begin { xid } => {
+                self.spool.clear();
+                self.open = Some((xid, false));
+                Ok(())
+            }
+            Message::Commit { end, time } => {
+                let (xid, has_changes) = self.open.take().unwrap_or_default();
+                let mut commit = self.begin(xid, end, has_changes.then_some(time))?;
+                self.spool.replay(|messages| {
+                    self.live.heartbeat.fetch_add(1, Relaxed);
+                    self.changes.apply(messages, &mut commit)
+                })?;
+                self.spool.clear();
+                self.reach(end)
+            }
+            // It has no commit. Giving it the newest commit time keeps it the same if it comes again.
+            message @ Message::Logical { transactional: false, end, .. } => {
+                let mut commit = self.begin(0, end, Some(Time::default()))?;
+                if !commit.archived {
+                    commit.stamp.time = self.newest_commit;
+                    self.changes.apply_other(message, &mut commit.stamp, commit.after)?;
+                }
+                self.reach(end)
+            }
+            _ => self.hold(bytes),
+        }
+    }
+
+    /// `time` is None for a transaction without changes, which only some versions send.
+    fn begin(&mut self, xid: u32, end: Lsn, time: Option<Time>) -> Result<Commit> {
+        let archived = end <= self.position.lsn;
+        match time {
+            // Neighbouring windows can overlap by a transaction.
+            Some(time) if archived && end > self.seen => self.resent.transaction(xid, end, time)?,
+            Some(time) if !archived => {
+                self.reach(Lsn(end.0 - 1))?;
+                self.digest.add(xid, end, time);
+                self.newest_commit = self.newest_commit.max(time);
+            }
+            _ => {}
+        }
+        let stamp = Stamp { lsn: end, time: time.unwrap_or_default(), xid: xid.into(), origin: None };
+        Ok(Commit { stamp, after: self.position, archived })
+    }
+
+    fn reach(&mut self, lsn: Lsn) -> Result<()> {
+        self.seen = self.seen.max(lsn);
+        self.resent.reached(lsn)?;
+        self.position.lsn = self.position.lsn.max(lsn);
+        self.adopt()
+    }
+
+    /// Puts into effect the readings of the catalog that the stream has caught up with.
+    #[inline]
+    pub fn adopt(&mut self) -> Result<()> {
+        match self.changes.tracker.next_pending {
+            Some(lsn) if self.has_reached(lsn) => self.changes.adopt_through(self.position),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Decides how a backlog is cut into windows, and when the stream is the better way.
+//!
+//! Decoding a window first reads the WAL again from the slot's restart point, at about a quarter
+//! of the price. That point trails by up to 15 seconds of writes, or by the oldest open transaction.
+
+use crate::model::Lsn;
+
+const MIB: u64 = 1 << 20;
+/// The server skips commits by where they start and stops on where records end. On a page
+/// boundary, which is a multiple of this, the two agree.
+const ALIGNMENT: u64 = 64 << 10;
+
+#[derive(Debug, Clone, Copy)]
+pub struct WindowLimits {
+    /// A smaller backlog is streamed.
+    pub least_backlog: u64,
+    pub first: u64,
+    pub largest: u64,
+    /// With more to read again than this, windows are slower than the stream, and one transaction
+    /// could fill the source's disk with its output.
+    pub most_reread: u64,
+    /// For each worker's temporary files on the source.
+    pub temporary_space: u64,
+}
+
+impl WindowLimits {
+    /// The limits that go with a largest window of `largest` bytes of WAL.
+    pub fn new(largest: u64) -> WindowLimits {
+        WindowLimits {
+            least_backlog: (4 * MIB).min(largest),
+            first: (32 * MIB).min(largest),
+            largest,
+            most_reread: (4 * largest).max(1024 * MIB),
+            temporary_space: (8 * largest).max(2048 * MIB),
+        }
+    }
+
+    /// Where the window that starts at `start` ends. None if the stream should take over.
+    pub(super) fn window_end(
+        &self,
+        start: Lsn,
+        restart: Lsn,
+        done: u64,
+        backlog_end: Lsn,
+        workers: usize,
+    ) -> Option<Lsn> {
+        let (reread, left) = (start.bytes_since(restart), backlog_end.bytes_since(start));
+        if reread > self.most_reread {
+            return None;
+        }
+        // Small at first, so that walden has something to do while the server decodes the next.
+        let wanted = (2 * reread).max(done.min(4 * self.first)).clamp(self.first, self.largest);
+        // The last windows are even, so that the workers end together.
+        let windows = left.div_ceil(wanted);
+        let size = if windows <= workers as u64 + 1 { left / windows.max(1) } else { wanted };
+        let end = (start.0 + size).next_multiple_of(ALIGNMENT);
+        Some(Lsn(end).min(backlog_end))
+    }
+}

@@ -1,0 +1,69 @@
+//! `walden changes`
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use serde_json::json;
+
+use super::options::{Common, Memory, Range, Tables};
+use super::terminal::counted;
+use crate::error::{Error, Result};
+use crate::replay::{self, output};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Format {
+    Jsonl,
+    Debezium,
+    Parquet,
+}
+
+#[derive(Args)]
+pub(super) struct Changes {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    #[command(flatten)]
+    range: Range,
+    /// The format of the output
+    #[arg(long, default_value = "jsonl", ignore_case = true)]
+    format: Format,
+    /// Where to write: a folder, which gets a file for each table [default: stdout]
+    #[arg(long, value_name = "PATH")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+impl Changes {
+    pub fn execute(self) -> Result<()> {
+        if self.format == Format::Parquet && self.output.is_none() {
+            return Err(Error::settings(
+                "Parquet is written to a file for each table; pass --output with a folder",
+            ));
+        }
+        let archive = self.common.open()?;
+        let (changes, memory) = (self.range.changes(&archive, &self.tables)?, self.memory.memory);
+        let database = archive.state().source.as_ref().map_or("", |source| &source.database);
+        let write = |changes: &replay::Changes, out: &mut (dyn Write + Send)| match self.format {
+            Format::Jsonl => output::write_jsonl(changes, memory, out),
+            Format::Debezium => output::write_debezium(changes, database, memory, out),
+            Format::Parquet => output::write_change_parquet(changes, memory, out),
+        };
+        let Some(folder) = &self.output else { return write(&changes, &mut std::io::stdout()).map(drop) };
+        let extension = if self.format == Format::Parquet { "parquet" } else { "jsonl" };
+        let (mut files, mut lines) = (Vec::new(), Vec::new());
+        for chosen in &changes.tables {
+            // A table without changes gets an empty file, so that none from an earlier range stays.
+            let path = folder.join(format!("{}.{extension}", chosen.table.folder));
+            let count = output::create(&path, |file| write(&changes.of_table(*chosen), file))?;
+            lines.push(format!("{}: {}", path.display(), counted(count, "change")));
+            files.push(json!({"table": chosen.schema.name.to_string(), "path": path.to_string_lossy(), "changes": count}));
+        }
+        self.common.report(
+            &json!({"from": changes.from.position, "to": changes.to.position, "files": files}),
+            || lines.join("\n"),
+        )
+    }
+}

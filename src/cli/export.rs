@@ -1,0 +1,92 @@
+//! `walden export`
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use serde_json::json;
+
+use super::options::{Common, Memory, Tables};
+use super::terminal::{counted, say};
+use crate::error::{Error, Result};
+use crate::manifest::paths;
+use crate::model::Point;
+use crate::replay::output::{self, TableFormat};
+use crate::replay::{Chosen, plan};
+
+#[derive(Args)]
+pub(super) struct Export {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    /// The point: latest, a position, an LSN, seq:N or a time
+    #[arg(long, value_name = "POINT", default_value = "latest")]
+    at: Point,
+    /// A .parquet or .csv file for one table, - for its CSV on stdout, or a folder
+    #[arg(long, value_name = "PATH")]
+    output: PathBuf,
+    /// The format of the files in a folder
+    #[arg(long, default_value = "parquet", ignore_case = true)]
+    format: TableFormat,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+impl Export {
+    pub fn execute(self) -> Result<()> {
+        let archive = self.common.open()?;
+        let (moment, chosen) = self.tables.selection().state_at(&archive, self.at)?;
+        say(format_args!("as of {moment}"));
+        // Every table is planned before any is written, so that a refusal leaves nothing behind.
+        let plans = plan::state(&archive, &chosen, moment)?.into_iter().collect::<Result<Vec<_>>>()?;
+        chosen.iter().filter_map(|chosen| plan::doubt_about_columns(chosen, moment)).for_each(say);
+        let single = format_of_file(&self.output);
+        if single.is_some() {
+            only_table(&chosen)?;
+        }
+        let (mut taken, mut tables, mut lines) = (HashSet::new(), Vec::new(), Vec::new());
+        for (chosen, plans) in chosen.iter().zip(plans) {
+            let (name, format) = (
+                paths::table_folder(&chosen.schema.name, |name| taken.contains(name)),
+                single.unwrap_or(self.format),
+            );
+            taken.insert(name.to_lowercase());
+            let path = if single.is_some() {
+                self.output.clone()
+            } else {
+                self.output.join(format!("{name}.{}", format.extension()))
+            };
+            let rows = output::create(&path, |out| {
+                output::write_table(&archive, chosen.schema, &plans, self.memory.memory, format, out)
+            })?;
+            lines.push(format!("{}: {}", path.display(), counted(rows, "row")));
+            tables.push(json!({"table": chosen.schema.name.to_string(), "path": path.to_string_lossy(), "rows": rows}));
+        }
+        if self.output == Path::new(output::STDOUT) {
+            return Ok(());
+        }
+        self.common.report(&json!({"position": moment.position, "tables": tables}), || lines.join("\n"))
+    }
+}
+
+/// None for a folder.
+pub(super) fn format_of_file(path: &Path) -> Option<TableFormat> {
+    if path == Path::new(output::STDOUT) {
+        return Some(TableFormat::Csv);
+    }
+    TableFormat::from_str(path.extension()?.to_str()?, true).ok()
+}
+
+pub(super) fn only_table<'a>(chosen: &[Chosen<'a>]) -> Result<Chosen<'a>> {
+    match chosen {
+        [only] => Ok(*only),
+        [] => Err(Error::settings("the archive has no table at that point")),
+        [first, second, more @ ..] => Err(Error::settings(format_args!(
+            "one file holds one table, and {}, {}{} are chosen; name one with --table",
+            first.schema.name,
+            second.schema.name,
+            if more.is_empty() { "" } else { " and more" }
+        ))),
+    }
+}

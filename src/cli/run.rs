@@ -1,0 +1,108 @@
+//! `walden run`
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::info;
+
+use super::options::{Common, List, Reading, Tables, interval};
+use super::terminal::{counted, with_progress};
+use crate::capture::{self, Choices, Live, Settings};
+use crate::error::{Error, Result};
+use crate::manifest::Keyless;
+use crate::model::{ColumnPattern, ColumnType};
+use crate::runtime::{block_on, lock, spawn};
+
+#[derive(Args)]
+pub(super) struct Run {
+    /// The database: postgres://user@host/database or a keyword string [default: the PG* variables]
+    #[arg(long, value_name = "URL")]
+    source: Option<String>,
+    #[command(flatten)]
+    common: Common,
+    /// Archive all that was committed before now, finish the snapshots that are due, and exit
+    #[arg(long)]
+    once: bool,
+    /// The replication slot, and the name of walden's own publication [default: walden]
+    #[arg(long, value_name = "NAME")]
+    slot: Option<String>,
+    /// Use this publication, and never alter it
+    #[arg(long, value_name = "NAME")]
+    publication: Option<String>,
+    #[command(flatten)]
+    tables: Tables,
+    /// Keep these columns out of the archive: schema.table.column; repeats
+    #[arg(long, value_name = "COLUMN")]
+    exclude_column: Vec<List<ColumnPattern>>,
+    /// Store columns as text, double or decimal(P,S): schema.table.column=TYPE; repeats
+    #[arg(long, value_name = "COLUMN=TYPE")]
+    column_type: Vec<List<ColumnType>>,
+    /// What to do with a table that has no key
+    #[arg(long, ignore_case = true)]
+    keyless: Option<Keyless>,
+    /// Archive changes only, and take no snapshot unless asked
+    #[arg(long)]
+    no_snapshot: bool,
+    /// The longest that a change waits for its manifest
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = interval)]
+    flush_interval: Duration,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Run {
+    pub fn execute(self) -> Result<()> {
+        let selection = self.tables.selection();
+        let choices = Choices {
+            slot: self.slot,
+            publication: self.publication,
+            tables: selection.tables,
+            exclude: selection.exclude,
+            exclude_columns: List::flatten(&self.exclude_column),
+            column_types: List::flatten(&self.column_type),
+            keyless: self.keyless,
+            snapshots: self.no_snapshot.then_some(false),
+        };
+        let settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
+        let settings = Settings { choices, once: self.once, flush_interval: self.flush_interval, ..settings };
+        let live = stopped_by_signals()?;
+        with_progress(Some(&live), &live.snapshot, || capture::run(&settings, &live))?;
+        if self.once && live.stop.load(Relaxed) {
+            return Err(Error::transient("stopped before catching up; what had arrived is archived"));
+        }
+        let totals = lock(&live.totals).clone();
+        self.common.report(&totals, || {
+            let end = totals
+                .position
+                .map(|position| format!("; the archive ends at {position}"))
+                .unwrap_or_default();
+            format!(
+                "archived {} and wrote {} ({}){end}",
+                counted(totals.changes, "change"),
+                counted(totals.files, "file"),
+                ByteSize(totals.bytes)
+            )
+        })
+    }
+}
+
+/// The first signal makes a streaming run commit and end. Any other ends the process at once, which is always safe.
+pub(super) fn stopped_by_signals() -> Result<Arc<Live>> {
+    let live = Arc::new(Live::default());
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, live) = (block_on(async { signal(kind) })?, live.clone());
+        spawn(async move {
+            while signals.recv().await.is_some() {
+                if live.stop.swap(true, Relaxed) || !live.streaming.load(Relaxed) {
+                    std::process::exit(128 + kind.as_raw_value());
+                }
+                info!("committing what has arrived, then stopping");
+            }
+        });
+    }
+    Ok(live)
+}

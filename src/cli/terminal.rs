@@ -1,0 +1,120 @@
+//! What the user sees: results on stdout; logs and, on a terminal, a live line on stderr.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::sync::LazyLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use indicatif::{HumanCount, HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::capture::{Live, ROUTINE};
+use crate::error::Result;
+use crate::model::Time;
+use crate::replay::output::write_all;
+use crate::runtime::lock;
+use crate::snapshot::CopyProgress;
+
+const REDRAW_INTERVAL: Duration = Duration::from_millis(500);
+/// With no terminal, a long copy is logged this often.
+const LOG_INTERVAL: Duration = Duration::from_secs(30);
+
+static DISPLAY: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+pub(super) fn print(text: &str) -> Result<()> {
+    if text.is_empty() { Ok(()) } else { write_all(&mut std::io::stdout(), format!("{text}\n").as_bytes()) }
+}
+
+/// For the user rather than for a program. A closed stderr is no reason to fail.
+pub(super) fn say(text: impl Display) {
+    let _ = writeln!(AboveTheLiveLine, "{text}");
+}
+
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", HumanCount(count), if count == 1 { "" } else { "s" })
+}
+
+struct AboveTheLiveLine;
+
+impl Write for AboveTheLiveLine {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        DISPLAY.suspend(|| std::io::stderr().write(bytes))
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+pub(super) fn start_logging(verbose: bool) {
+    let on_terminal = std::io::stderr().is_terminal();
+    let targets = Targets::new()
+        .with_default(LevelFilter::WARN)
+        .with_target("walden", if verbose { LevelFilter::DEBUG } else { LevelFilter::INFO })
+        .with_target(ROUTINE, if on_terminal && !verbose { LevelFilter::OFF } else { LevelFilter::INFO });
+    let colours = on_terminal && std::env::var_os("NO_COLOR").is_none();
+    let format = tracing_subscriber::fmt::layer()
+        .with_writer(|| AboveTheLiveLine)
+        .with_target(false)
+        .with_ansi(colours);
+    tracing_subscriber::registry().with(format.log_internal_errors(false)).with(targets).init();
+}
+
+/// Runs `work`, showing meanwhile how the stream, if there is one, and the copying of tables are doing.
+pub(super) fn with_progress<T>(stream: Option<&Live>, copy: &CopyProgress, work: impl FnOnce() -> T) -> T {
+    let (working, done) = channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let (line, mut bar) = (DISPLAY.add(styled("{wide_msg}")), None);
+            let (mut last_seq, mut logged) = (0, Instant::now());
+            while done.recv_timeout(REDRAW_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                if let Some(live) = stream.filter(|live| live.streaming.load(Relaxed)) {
+                    line.set_message(live_line(live, &mut last_seq));
+                }
+                if !copy.is_running() {
+                    bar.take().inspect(ProgressBar::finish_and_clear);
+                    logged = Instant::now();
+                    continue;
+                }
+                let bar = bar.get_or_insert_with(|| DISPLAY.add(styled("copying {wide_bar} {percent}%  {msg}  {eta} left")));
+                bar.set_length(copy.pages.load(Relaxed));
+                bar.set_position(copy.pages_done.load(Relaxed));
+                bar.set_message(counted(copy.rows.load(Relaxed), "row"));
+                if logged.elapsed() > LOG_INTERVAL {
+                    logged = Instant::now();
+                    let percent = 100 * bar.position() / bar.length().unwrap_or_default().max(1);
+                    tracing::info!(target: ROUTINE, percent, rows = copy.rows.load(Relaxed), left = %HumanDuration(bar.eta()), "copying");
+                }
+            }
+            bar.iter().chain([&line]).for_each(ProgressBar::finish_and_clear);
+        });
+        let _working = working;
+        work()
+    })
+}
+
+fn styled(template: &str) -> ProgressBar {
+    ProgressBar::no_length().with_style(ProgressStyle::with_template(template).expect("a valid template"))
+}
+
+fn live_line(live: &Live, last_seq: &mut u64) -> String {
+    let seq = live.last_seq.load(Relaxed);
+    let new = Some(std::mem::replace(last_seq, seq))
+        .filter(|last| *last > 0)
+        .map_or(0, |last| seq.saturating_sub(last));
+    let totals = lock(&live.totals);
+    let committed = totals.committed.map_or("nothing committed yet".into(), |time| {
+        format!(
+            "last commit {}s ago, {} archived",
+            Time::now().since(time).as_secs(),
+            counted(totals.changes, "change")
+        )
+    });
+    let rate = HumanCount((new as f64 / REDRAW_INTERVAL.as_secs_f64()) as u64);
+    format!("{rate} rows/s | lag {} | {committed}", ByteSize(live.lag.load(Relaxed)))
+}

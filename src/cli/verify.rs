@@ -1,0 +1,112 @@
+//! `walden verify`
+
+use clap::Args;
+use serde_json::json;
+
+use super::options::{Common, Reading, Tables};
+use super::terminal::{counted, with_progress};
+use crate::archive::Archive;
+use crate::capture;
+use crate::error::{Error, Result};
+use crate::maintain::{self, TableVerdict};
+use crate::model::Position;
+use crate::postgres::ExportedSnapshot;
+use crate::snapshot::Copier;
+
+const DIFFERENCES_SHOWN: usize = 20;
+
+#[derive(Args)]
+pub(super) struct Verify {
+    /// Also compare every row with this database. Only the flag does this, not the variable or the file
+    #[arg(long, value_name = "URL")]
+    source: Option<String>,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Verify {
+    pub fn execute(self, against_source: bool) -> Result<()> {
+        let archive = self.common.open()?;
+        let integrity = maintain::check_integrity(&archive)?;
+        let compared =
+            (against_source && integrity.problems.is_empty()).then(|| self.compare(&archive)).transpose()?;
+        let (position, verdicts) =
+            compared.map_or((None, Vec::new()), |(position, verdicts)| (Some(position), verdicts));
+        let failed = verdicts
+            .iter()
+            .filter(|it| it.unknown.is_some() || it.more || !it.differences.is_empty())
+            .count();
+        let result = json!({"ok": integrity.problems.is_empty() && failed == 0, "archive": integrity, "position": position, "tables": verdicts});
+        self.common.report(&result, || {
+            let counts = [
+                (integrity.manifests, "manifest"),
+                (integrity.files, "file"),
+                (integrity.changes, "change"),
+                (integrity.snapshot_rows, "snapshot row"),
+            ];
+            let mut lines = integrity.problems.clone();
+            lines.push(format!("checked {}", counts.map(|(count, noun)| counted(count, noun)).join(", ")));
+            lines.extend(position.map(|position| format!("against the source at {position}:")));
+            lines.extend(verdicts.iter().map(describe));
+            lines.join("\n")
+        })?;
+        match (integrity.problems.len(), failed) {
+            (0, 0) => Ok(()),
+            (0, _) => Err(Error::needs_person(format_args!(
+                "{} could not be shown to equal the source; `walden snapshot` makes a table right from now on",
+                counted(failed as u64, "table")
+            ))),
+            (problems, _) => Err(Error::needs_person(format_args!(
+                "the archive is damaged: {}",
+                counted(problems as u64, "problem")
+            ))),
+        }
+    }
+
+    fn compare(&self, archive: &Archive) -> Result<(Position, Vec<TableVerdict>)> {
+        let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?;
+        let publication = archive.state().capture.as_ref().map_or("", |capture| &capture.publication);
+        // The snapshot first, so that the archive can then be brought past its point.
+        let exported = ExportedSnapshot::take(&settings.source, publication, &|_, _| true)?;
+        let caught_up = capture::trial(&settings)?;
+        let copier = Copier {
+            source: settings.source,
+            workers: settings.snapshot_workers,
+            progress: Default::default(),
+            cancel: Default::default(),
+        };
+        with_progress(None, &copier.progress, || {
+            maintain::compare_with_source(
+                &caught_up,
+                &self.tables.selection(),
+                (&copier, &exported),
+                settings.memory,
+            )
+        })
+    }
+}
+
+fn describe(verdict: &TableVerdict) -> String {
+    let TableVerdict { table, source_rows, archive_rows, unknown, differences, more } = verdict;
+    let mut text = match unknown {
+        Some(reason) => format!("  {table}: {reason}"),
+        None if differences.is_empty() && !more => {
+            format!("  {table}: {}, equal", counted(*source_rows, "row"))
+        }
+        None => format!(
+            "  {table}: DIFFERS; {} in the source, {archive_rows} in the archive",
+            counted(*source_rows, "row")
+        ),
+    };
+    for difference in differences.iter().take(DIFFERENCES_SHOWN) {
+        text += &format!("\n    ({}) {}", difference.key.escape_debug(), difference.fault);
+    }
+    if *more || differences.len() > DIFFERENCES_SHOWN {
+        text += "\n    and more";
+    }
+    text
+}

@@ -1,0 +1,103 @@
+//! The Arrow fields of the archive's files, each with its Parquet field id.
+
+use std::sync::{Arc, LazyLock};
+
+use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
+
+use crate::model::{Column, ColumnId, Kind, Storage};
+
+pub const OP: &str = "_op";
+pub const SEQ: &str = "_seq";
+pub const LSN: &str = "_lsn";
+pub const TS: &str = "_ts";
+pub const XID: &str = "_xid";
+pub const OLD: &str = "_old";
+pub const UNCHANGED: &str = "_unchanged";
+pub const RAW: &str = "_raw";
+pub const ORIGIN: &str = "_origin";
+pub const PARTITION: &str = "_partition";
+pub const VALID_FROM: &str = "_valid_from";
+pub const VALID_TO: &str = "_valid_to";
+/// Begins the `_raw` key of an old value.
+pub const OLD_PREFIX: &str = "_old.";
+
+fn field(name: &str, id: i32, data_type: DataType, nullable: bool) -> FieldRef {
+    let id = [("PARQUET:field_id".to_string(), id.to_string())];
+    Arc::new(Field::new(name, data_type, nullable).with_metadata(id.into()))
+}
+
+pub fn data_type(kind: Kind) -> DataType {
+    match kind {
+        Kind::Boolean => DataType::Boolean,
+        Kind::Int16 => DataType::Int16,
+        Kind::Int32 => DataType::Int32,
+        Kind::Int64 => DataType::Int64,
+        Kind::Float32 => DataType::Float32,
+        Kind::Float64 | Kind::NumericAsFloat64 => DataType::Float64,
+        Kind::Decimal { precision, scale, .. } => DataType::Decimal128(precision, scale as i8),
+        Kind::Date => DataType::Date32,
+        Kind::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
+        Kind::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some("UTC".into())),
+        Kind::Binary => DataType::Binary,
+        Kind::Text => DataType::Utf8,
+    }
+}
+
+fn stored(name: &str, id: ColumnId, storage: Storage) -> FieldRef {
+    let mut data_type = data_type(storage.kind);
+    if storage.array_delimiter.is_some() {
+        data_type = DataType::List(field("element", id.element().0, data_type, true));
+    }
+    field(name, id.0, data_type, true)
+}
+
+pub fn column(column: &Column) -> FieldRef {
+    stored(&column.field, column.id, column.storage)
+}
+
+pub fn old_column(column: &Column) -> FieldRef {
+    stored(&column.field, column.id.old(), column.storage)
+}
+
+pub(super) static UNCHANGED_ELEMENT: LazyLock<FieldRef> =
+    LazyLock::new(|| field("element", 8, DataType::Utf8, false));
+
+pub(super) static RAW_ENTRY: LazyLock<FieldRef> = LazyLock::new(|| {
+    let pair = [field("key", 10, DataType::Utf8, false), field("value", 11, DataType::Utf8, false)];
+    Arc::new(Field::new("key_value", DataType::Struct(pair.into()), false))
+});
+
+fn raw() -> FieldRef {
+    field(RAW, 9, DataType::Map(RAW_ENTRY.clone(), false), true)
+}
+
+/// A file of changes. `identity` lists the fields of `_old`, which Parquet cannot hold without any.
+pub fn changes(columns: &[Column], identity: &[usize], partitioned: bool) -> SchemaRef {
+    let mut fields: Vec<_> = columns.iter().map(column).collect();
+    fields.extend([
+        field(OP, 1, DataType::Utf8, false),
+        field(SEQ, 2, DataType::Int64, false),
+        field(LSN, 3, DataType::Int64, false),
+        field(TS, 4, data_type(Kind::Timestamptz), false),
+        field(XID, 5, DataType::Int64, false),
+    ]);
+    if !identity.is_empty() {
+        let old = identity.iter().map(|index| old_column(&columns[*index]));
+        fields.push(field(OLD, 6, DataType::Struct(old.collect()), true));
+    }
+    fields.push(field(UNCHANGED, 7, DataType::List(UNCHANGED_ELEMENT.clone()), false));
+    fields.extend([raw(), field(ORIGIN, 12, DataType::Utf8, true)]);
+    fields.extend(partitioned.then(|| field(PARTITION, 13, DataType::Utf8, true)));
+    Arc::new(Schema::new(fields))
+}
+
+/// A snapshot or an export.
+pub fn state(columns: &[Column]) -> SchemaRef {
+    Arc::new(Schema::new(columns.iter().map(column).chain([raw()]).collect::<Vec<_>>()))
+}
+
+pub fn history(columns: &[Column]) -> SchemaRef {
+    let time = || data_type(Kind::Timestamptz);
+    let validity = [field(VALID_FROM, 14, time(), false), field(VALID_TO, 15, time(), true)];
+    Arc::new(Schema::new(state(columns).fields().iter().cloned().chain(validity).collect::<Vec<_>>()))
+}

@@ -1,0 +1,40 @@
+//! Arrow batches to Parquet, tuned once for every writer. Reading is left to `replay`.
+
+mod properties;
+mod shared;
+
+use arrow_array::RecordBatch;
+use bytes::Bytes;
+use parquet::arrow::ArrowWriter;
+
+pub use shared::{RowGroupWriter, SharedWriter};
+
+use crate::error::Result;
+
+/// Builders close a batch at about this many bytes of input, while it still fits the processor's cache.
+pub const BATCH_BYTES: usize = 1 << 20;
+
+/// One file, in memory.
+#[derive(Default)]
+pub struct FileEncoder {
+    writer: Option<ArrowWriter<Vec<u8>>>,
+    pub rows: u64,
+    pub decoded_size: u64,
+}
+
+impl FileEncoder {
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let writer = match &mut self.writer {
+            Some(writer) => writer,
+            None => self.writer.insert(properties::writer(Vec::new(), batch)?),
+        };
+        self.rows += batch.num_rows() as u64;
+        self.decoded_size += batch.get_array_memory_size() as u64;
+        Ok(writer.write(batch)?)
+    }
+
+    /// Empty if nothing was written.
+    pub fn finish(self) -> Result<Bytes> {
+        Ok(self.writer.map(ArrowWriter::into_inner).transpose()?.unwrap_or_default().into())
+    }
+}

@@ -1,0 +1,101 @@
+//! The one error type. Failures are sorted where they arise, by what the caller should do next.
+
+use std::fmt::Display;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Failure {
+    /// Trying again may help.
+    Transient,
+    /// A newer writer took the archive over; trying again would only fight it.
+    Superseded,
+    /// The command line, the settings or the privileges are wrong.
+    Settings,
+    /// A hole, corruption or a mismatch: somebody has to look.
+    NeedsPerson,
+    /// Whoever read our output has gone away.
+    OutputClosed,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub failure: Failure,
+    message: String,
+}
+
+impl Error {
+    pub fn new(failure: Failure, message: impl Display) -> Self {
+        Self { failure, message: message.to_string() }
+    }
+
+    pub fn transient(message: impl Display) -> Self {
+        Self::new(Failure::Transient, message)
+    }
+
+    pub fn settings(message: impl Display) -> Self {
+        Self::new(Failure::Settings, message)
+    }
+
+    pub fn needs_person(message: impl Display) -> Self {
+        Self::new(Failure::NeedsPerson, message)
+    }
+
+    /// Puts what was being done in front of the cause.
+    pub fn during(self, action: impl Display) -> Self {
+        Self::new(self.failure, format_args!("{action}: {self}"))
+    }
+
+    pub fn exit_code(&self) -> u8 {
+        match self.failure {
+            Failure::OutputClosed => 0,
+            Failure::Transient | Failure::Superseded => 1,
+            Failure::Settings => 2,
+            Failure::NeedsPerson => 3,
+        }
+    }
+}
+
+/// The message of an error and of its sources, which libraries often keep apart.
+pub fn causes(error: &dyn std::error::Error) -> String {
+    let mut text = error.to_string();
+    for source in std::iter::successors(error.source(), |source| source.source()) {
+        let cause = source.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind::*;
+        let failure = match error.kind() {
+            NotFound | PermissionDenied | NotADirectory | IsADirectory | ReadOnlyFilesystem => {
+                Failure::Settings
+            }
+            _ => Failure::Transient,
+        };
+        Self::new(failure, error)
+    }
+}
+
+impl From<arrow_schema::ArrowError> for Error {
+    fn from(error: arrow_schema::ArrowError) -> Self {
+        Self::needs_person(error)
+    }
+}
+
+impl From<parquet::errors::ParquetError> for Error {
+    fn from(error: parquet::errors::ParquetError) -> Self {
+        match error {
+            parquet::errors::ParquetError::External(cause) => match cause.downcast::<std::io::Error>() {
+                Ok(io) => (*io).into(),
+                Err(other) => Self::needs_person(other),
+            },
+            other => Self::needs_person(other),
+        }
+    }
+}

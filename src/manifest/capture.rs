@@ -1,0 +1,70 @@
+//! The archive's record of where it comes from and what it captures.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{ColumnPattern, ColumnType, Kind, TableName, TablePattern};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SourceIdentity {
+    pub system_id: String,
+    pub timeline: u32,
+    pub database: String,
+    pub database_oid: u32,
+}
+
+/// What to do with a table that has no usable replica identity.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Keyless {
+    /// Refuse it at the first start, and leave it out later
+    #[default]
+    Refuse,
+    /// Set REPLICA IDENTITY FULL on it
+    Full,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Capture {
+    pub slot: String,
+    /// False for a slot that was there before the archive.
+    pub owns_slot: bool,
+    pub publication: String,
+    /// False for the user's publication, which is never altered.
+    pub owns_publication: bool,
+    /// Empty for all tables.
+    pub tables: Vec<TablePattern>,
+    pub exclude: Vec<TablePattern>,
+    pub exclude_columns: Vec<ColumnPattern>,
+    /// The last that matches a column counts.
+    pub column_types: Vec<ColumnType>,
+    pub keyless: Keyless,
+    /// Whether snapshots are taken without being asked for.
+    pub snapshots: bool,
+}
+
+impl Capture {
+    /// `lineage` is a table's name, followed by those of the tables that it is a partition of.
+    pub fn includes(&self, lineage: &[&TableName]) -> bool {
+        (self.tables.is_empty() || any_match(&self.tables, lineage)) && !self.excludes(lineage)
+    }
+
+    pub fn excludes(&self, lineage: &[&TableName]) -> bool {
+        any_match(&self.exclude, lineage)
+    }
+
+    pub fn excludes_column(&self, table: &TableName, column: &str) -> bool {
+        self.exclude_columns.iter().any(|pattern| pattern.matches(table, column))
+    }
+
+    pub fn chosen_kind(&self, table: &TableName, column: &str) -> Option<Kind> {
+        self.column_types
+            .iter()
+            .rfind(|choice| choice.columns.matches(table, column))
+            .map(|choice| choice.kind)
+    }
+}
+
+fn any_match(patterns: &[TablePattern], names: &[&TableName]) -> bool {
+    patterns.iter().any(|pattern| names.iter().any(|name| pattern.matches(name)))
+}

@@ -1,0 +1,149 @@
+//! Data files, and the lists of them that checkpoints keep apart by table.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Format, LeafId, TableId};
+use crate::model::{ColumnId, Position, Seq, Time};
+
+pub fn checksum(bytes: &[u8]) -> String {
+    format!("xxh3:{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+}
+
+/// One Parquet file: changes to one leaf, or a part of its snapshot.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct DataFile {
+    /// From the archive's root.
+    pub path: String,
+    pub table: TableId,
+    pub leaf: LeafId,
+    /// The schema version of its rows.
+    pub schema: u32,
+    pub size: u64,
+    /// About how many bytes its rows take in memory.
+    pub decoded_size: u64,
+    pub checksum: String,
+    pub rows: u64,
+    /// How many values lost something in their typed column.
+    pub inexact: u64,
+    /// The positions of its first and last row; for a snapshot, both are the snapshot's.
+    pub first: Position,
+    pub last: Position,
+    /// Absent for a part of a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changes: Option<ChangeRange>,
+}
+
+impl DataFile {
+    /// The entry of a file that has no rows yet.
+    pub fn empty(path: String, (table, leaf): (TableId, LeafId), schema: u32, at: Position) -> DataFile {
+        let (size, decoded_size, checksum, rows, inexact, changes) = Default::default();
+        DataFile {
+            path,
+            table,
+            leaf,
+            schema,
+            size,
+            decoded_size,
+            checksum,
+            rows,
+            inexact,
+            first: at,
+            last: at,
+            changes,
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ChangeRange {
+    pub first_seq: Seq,
+    pub last_seq: Seq,
+    pub min_time: Time,
+    pub max_time: Time,
+    pub updates: u64,
+    pub deletes: u64,
+    /// The columns that `_old` has.
+    pub identity: Vec<ColumnId>,
+    /// Whether an update may have changed a key. Never false wrongly.
+    pub key_changes: bool,
+    pub truncates: bool,
+    /// Whether any row lists a column in `_unchanged`.
+    pub unchanged: bool,
+}
+
+impl ChangeRange {
+    /// Before its first row is counted.
+    pub fn starting(seq: Seq, time: Time, identity: Vec<ColumnId>) -> ChangeRange {
+        let (updates, deletes, key_changes, truncates, unchanged) = Default::default();
+        let (first_seq, last_seq, min_time, max_time) = (seq, seq, time, time);
+        ChangeRange {
+            first_seq,
+            last_seq,
+            min_time,
+            max_time,
+            updates,
+            deletes,
+            identity,
+            key_changes,
+            truncates,
+            unchanged,
+        }
+    }
+}
+
+/// A table's files: those of the last checkpoint by reference, and those since.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FileList {
+    /// Oldest first.
+    pub segments: Vec<SegmentRef>,
+    #[serde(skip)]
+    pub recent: Segment,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SegmentRef {
+    pub path: String,
+    pub entries: usize,
+    /// Every file that it adds or removes lies between these.
+    pub first: Position,
+    pub last: Position,
+}
+
+/// What a run of manifests did to one table's files.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Segment {
+    pub format: Format,
+    pub added: Vec<DataFile>,
+    pub removed: Vec<DataFile>,
+}
+
+impl Default for Segment {
+    fn default() -> Self {
+        Self { format: Format::CURRENT, added: Vec::new(), removed: Vec::new() }
+    }
+}
+
+impl Segment {
+    pub fn entries(&self) -> usize {
+        self.added.len() + self.removed.len()
+    }
+
+    pub fn append(&mut self, later: Segment) {
+        self.added.extend(later.added);
+        self.removed.extend(later.removed);
+    }
+
+    /// None if it is empty.
+    pub fn reference(&self, path: String) -> Option<SegmentRef> {
+        let files = || self.added.iter().chain(&self.removed);
+        let (first, last) = (files().map(|file| file.first).min()?, files().map(|file| file.last).max()?);
+        Some(SegmentRef { path, entries: self.entries(), first, last })
+    }
+
+    /// The files that remain.
+    pub fn into_files(self) -> impl Iterator<Item = DataFile> {
+        let removed: std::collections::HashSet<_> = self.removed.into_iter().map(|file| file.path).collect();
+        self.added.into_iter().filter(move |file| !removed.contains(&file.path))
+    }
+}

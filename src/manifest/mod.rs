@@ -1,0 +1,180 @@
+//! The archive's format: what a manifest says, and the state that a log of them folds into.
+//! No I/O. `docs/format.md` is the specification.
+
+mod capture;
+mod facts;
+mod file;
+pub mod paths;
+mod state;
+mod table;
+
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use capture::{Capture, Keyless, SourceIdentity};
+pub use facts::{Attribute, Facts};
+pub use file::{ChangeRange, DataFile, FileList, Segment, SegmentRef, checksum};
+pub use state::{AbandonedJob, State};
+pub use table::{Hole, HoleKind, Leaf, LeafId, Snapshot, Table, TableId, Tables};
+
+use crate::error::{Error, Result};
+use crate::model::{Lsn, Position, Seq, TableName, Time};
+
+/// The newest format that this program reads and writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The least format versions that a program must know.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Format {
+    pub reader: u32,
+    pub writer: u32,
+}
+
+impl Format {
+    pub const CURRENT: Format = Format { reader: FORMAT_VERSION, writer: FORMAT_VERSION };
+
+    pub fn require(version: u32, action: &str) -> Result<()> {
+        if version <= FORMAT_VERSION {
+            return Ok(());
+        }
+        Err(Error::settings(format_args!(
+            "to {action} this archive takes format version {version}, and walden {} knows only version \
+             {FORMAT_VERSION}; upgrade walden",
+            env!("CARGO_PKG_VERSION")
+        )))
+    }
+}
+
+/// A job is known by the number of the manifest that registered it.
+pub type JobId = u64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// Registers a job that takes over the stream, and revokes the one that had it.
+    Claim,
+    Commit,
+    /// A commit that also ends its job, which leaves no uncommitted file behind.
+    Release,
+    /// Asks the stream's job for snapshots.
+    Request,
+}
+
+/// One entry of the log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Manifest {
+    pub format: Format,
+    /// The archive's id.
+    pub archive: String,
+    pub number: u64,
+    /// Random, and different for every writing process.
+    pub writer: String,
+    pub job: Option<JobId>,
+    pub action: Action,
+    /// By the writer's clock.
+    pub created: Time,
+    /// Where the archive ended before this manifest.
+    pub before: Option<Progress>,
+    #[serde(flatten)]
+    pub content: Content,
+}
+
+/// What a manifest changes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Content {
+    /// Where the archive ends now. Null until the slot exists.
+    pub after: Option<Progress>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<SourceIdentity>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capture: Option<Capture>,
+    /// Of the transactions between `before` and `after`.
+    #[serde(default)]
+    pub transactions: Digest,
+    /// Only what is new or changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tables: Vec<Table>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added: Vec<DataFile>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub removed: Vec<DataFile>,
+    /// Only those whose value changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sequences: Vec<Sequence>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<SnapshotRequest>,
+}
+
+/// How far the archive reaches.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Progress {
+    /// Every transaction that ends at or before this is archived, and no other.
+    pub position: Position,
+    pub last_seq: Seq,
+    /// The greatest commit time so far; at first, when the archive began.
+    pub newest_commit: Time,
+    /// By the source's clock, the latest time that can be turned into a position.
+    pub complete_through: Time,
+    /// How far the catalog has been checked for changes that the stream does not show.
+    pub verified: Position,
+}
+
+/// A fingerprint of a run of transactions, to tell whether the source sends the same ones again.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Digest {
+    pub count: u64,
+    #[serde(serialize_with = "hex_out", deserialize_with = "hex_in")]
+    #[schemars(with = "String")]
+    pub hash: u64,
+}
+
+impl Digest {
+    pub fn add(&mut self, xid: u32, end: Lsn, time: Time) {
+        let words = [self.hash, xid.into(), end.0, time.0 as u64].map(u64::to_le_bytes);
+        *self = Digest { count: self.count + 1, hash: xxhash_rust::xxh3::xxh3_64(words.as_flattened()) };
+    }
+}
+
+fn hex_out<S: serde::Serializer>(hash: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{hash:016x}"))
+}
+
+fn hex_in<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    u64::from_str_radix(&String::deserialize(deserializer)?, 16).map_err(serde::de::Error::custom)
+}
+
+/// A sequence's value, read after every change in the same manifest was committed.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sequence {
+    pub oid: u32,
+    pub name: TableName,
+    /// The oid of the table and the number of the column that own it.
+    pub owner: Option<(u32, i16)>,
+    pub last_value: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SnapshotRequest {
+    pub table: TableId,
+    /// Met by snapshots at this position or later.
+    pub not_before: Position,
+}
+
+/// Parses a stored document, looking at its version first: a newer one may not parse at all.
+pub fn parse<T: DeserializeOwned>(path: &str, bytes: &[u8]) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: Format,
+    }
+    let damaged =
+        |error| Error::needs_person(format_args!("{path} is damaged ({error}); restore it from a backup"));
+    Format::require(serde_json::from_slice::<Versioned>(bytes).map_err(damaged)?.format.reader, "read")?;
+    serde_json::from_slice(bytes).map_err(damaged)
+}
+
+pub fn to_json(document: &impl Serialize) -> Vec<u8> {
+    let mut json = serde_json::to_vec(document).expect("documents have only string and integer keys");
+    json.push(b'\n');
+    json
+}

@@ -1,0 +1,62 @@
+//! Where everything lies in an archive.
+
+use super::{JobId, TableId};
+use crate::model::{Seq, TableName, Time};
+
+pub const LOG: &str = "_walden/log";
+pub const CHECKPOINT_HINT: &str = "_walden/checkpoints/latest.json";
+pub const PROBE: &str = "_walden/probe";
+pub const CHANGES: &str = "changes";
+pub const SNAPSHOTS: &str = "snapshots";
+
+pub fn manifest(number: u64) -> String {
+    format!("{LOG}/{number:020}.json")
+}
+
+pub fn checkpoint(number: u64) -> String {
+    format!("_walden/checkpoints/{number:020}.json")
+}
+
+pub fn segment(table: TableId, number: u64) -> String {
+    format!("_walden/checkpoints/files/{}/{number:020}.json", table.0)
+}
+
+/// From a table's folder under [`CHANGES`].
+pub fn date_folder(time: Time) -> String {
+    format!("cdc_date={}", time.date())
+}
+
+pub fn change_file(folder: &str, time: Time, first: Seq, job: JobId) -> String {
+    format!("{CHANGES}/{folder}/{}/{:020}-{job}.parquet", date_folder(time), first.0)
+}
+
+/// The first `_seq` and the job in the name of a change file, or of an unfinished copy of one.
+pub fn parse_change_file(path: &str) -> Option<(Seq, JobId)> {
+    let (first, job) = path.rsplit_once('/')?.1.split_once(".parquet")?.0.split_once('-')?;
+    Some((Seq(first.parse().ok()?), job.parse().ok()?))
+}
+
+pub fn snapshot_id(job: JobId, serial: u64) -> String {
+    format!("{job}-{serial}")
+}
+
+pub fn snapshot_file(folder: &str, id: &str, part: u64) -> String {
+    format!("{SNAPSHOTS}/{folder}/{id}/part-{part:05}.parquet")
+}
+
+/// The snapshot's id and the job in the path of a part.
+pub fn parse_snapshot_file(path: &str) -> Option<(&str, JobId)> {
+    let id = path.rsplit('/').nth(1)?;
+    Some((id, id.split_once('-')?.0.parse().ok()?))
+}
+
+/// A name for a table that is safe in every store, shell and glob. `taken` is asked in lower
+/// case, because some file systems ignore case.
+pub fn table_folder(table: &TableName, taken: impl Fn(&str) -> bool) -> String {
+    let safe = |name: &str| name.replace(|c: char| !c.is_alphanumeric() && c != '_', "-");
+    // Spark hides what starts with an underscore, and shells take a dash for an option.
+    let lead = if table.schema.starts_with(char::is_alphanumeric) { "" } else { "x" };
+    let base = format!("{lead}{}.{}", safe(&table.schema), safe(&table.name));
+    let candidates = std::iter::once(base.clone()).chain((2..).map(|suffix| format!("{base}__{suffix}")));
+    candidates.into_iter().find(|folder| !taken(&folder.to_lowercase())).expect("an endless supply")
+}

@@ -1,0 +1,166 @@
+//! The log, folded. The format's invariants are checked here, for every manifest that is about to
+//! be written and for every one that is read.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::*;
+
+/// How long after it lost the stream a paused writer is still expected to wake and upload.
+const WATCH_ABANDONED_JOBS_FOR: Duration = Duration::from_secs(24 * 3600);
+
+/// A checkpoint is this, stored.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct State {
+    pub format: Format,
+    pub archive: String,
+    /// The oldest manifest that must exist.
+    pub log_start: u64,
+    /// The newest manifest that is folded in.
+    pub number: u64,
+    pub source: Option<SourceIdentity>,
+    pub capture: Option<Capture>,
+    /// Where the archive begins.
+    pub start: Option<Progress>,
+    pub progress: Option<Progress>,
+    /// The one job that may archive the stream.
+    pub stream_job: Option<JobId>,
+    pub abandoned: Vec<AbandonedJob>,
+    pub tables: Tables,
+    pub files: BTreeMap<TableId, FileList>,
+    pub sequences: BTreeMap<u32, Sequence>,
+    pub requests: BTreeMap<TableId, Position>,
+}
+
+/// A job that was revoked before it ended, and may have left files behind.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct AbandonedJob {
+    pub job: JobId,
+    pub revoked: Time,
+    /// Nothing that it wrote past this was committed.
+    pub progress: Option<Progress>,
+}
+
+/// A manifest that fits the state that it was checked against.
+pub struct Checked {
+    manifest: Manifest,
+    tables: Tables,
+}
+
+impl Checked {
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+}
+
+impl State {
+    /// The state before the first manifest.
+    pub fn empty(archive: String) -> State {
+        State {
+            format: Format::CURRENT,
+            archive,
+            log_start: 1,
+            number: 0,
+            source: None,
+            capture: None,
+            start: None,
+            progress: None,
+            stream_job: None,
+            abandoned: Vec::new(),
+            tables: Tables::new(),
+            files: BTreeMap::new(),
+            sequences: BTreeMap::new(),
+            requests: BTreeMap::new(),
+        }
+    }
+
+    pub fn check(&self, manifest: Manifest) -> Result<Checked> {
+        match self.changed_tables(&manifest) {
+            Ok(tables) => Ok(Checked { manifest, tables }),
+            Err(fault) => Err(Error::needs_person(format_args!(
+                "manifest {} does not continue the log: {fault}",
+                self.number + 1
+            ))),
+        }
+    }
+
+    fn changed_tables(&self, manifest: &Manifest) -> Result<Tables, &'static str> {
+        let require = |holds: bool, fault| if holds { Ok(()) } else { Err(fault) };
+        let content = &manifest.content;
+        require(manifest.number == self.number + 1, "it has another number")?;
+        require(self.number == 0 || manifest.archive == self.archive, "it belongs to another archive")?;
+        require(manifest.before == self.progress, "it does not start where the one before ends")?;
+        match manifest.action {
+            Action::Claim => require(manifest.job == Some(manifest.number), "it claims for another job")?,
+            Action::Commit | Action::Release => require(
+                manifest.job.is_some() && manifest.job == self.stream_job,
+                "its job does not hold the stream",
+            )?,
+            Action::Request => require(content.after == self.progress, "a request moves the stream")?,
+        }
+        let reach = |progress: Option<Progress>| {
+            progress.map_or((Position::ORIGIN, 0), |at| (at.position, at.last_seq.0))
+        };
+        let ((start, seq_before), (end, seq_after)) = (reach(self.progress), reach(content.after));
+        require(start <= end, "it ends before it starts")?;
+
+        let mut tables = Tables::new();
+        for changes in &content.tables {
+            let new = || Table::new(changes.id, changes.oid, changes.folder.clone(), changes.partitioned);
+            let mut table = self.tables.get(&changes.id).cloned().unwrap_or_else(new);
+            table.merge(changes).ok_or("it refers to a schema version or a leaf that does not exist")?;
+            tables.insert(table.id, table);
+        }
+        let mut rows = 0;
+        for file in &content.added {
+            let table = tables.get(&file.table).or(self.tables.get(&file.table));
+            require(
+                table.is_some_and(|table| table.has(file.leaf, file.schema)),
+                "a file has no table or schema",
+            )?;
+            require(file.last <= end, "a file reaches past its end")?;
+            if let Some(changes) = &file.changes {
+                let inside =
+                    start < file.first && seq_before < changes.first_seq.0 && changes.last_seq.0 <= seq_after;
+                require(inside, "a file has changes outside its range")?;
+                rows += file.rows as i64;
+            }
+        }
+        require(rows == seq_after - seq_before, "its files do not hold one row for each _seq")?;
+        Ok(tables)
+    }
+
+    pub fn apply(&mut self, Checked { manifest, tables }: Checked) {
+        self.format.writer = self.format.writer.max(manifest.format.writer);
+        (self.number, self.archive) = (manifest.number, manifest.archive);
+        self.abandoned.retain(|job| manifest.created.since(job.revoked) < WATCH_ABANDONED_JOBS_FOR);
+        match manifest.action {
+            Action::Claim => {
+                let (revoked, progress) = (manifest.created, self.progress);
+                let predecessor = self.stream_job.replace(manifest.number);
+                self.abandoned.extend(predecessor.map(|job| AbandonedJob { job, revoked, progress }));
+            }
+            Action::Release => self.stream_job = None,
+            Action::Commit | Action::Request => {}
+        }
+        let content = manifest.content;
+        self.source = content.source.or(self.source.take());
+        self.capture = content.capture.or(self.capture.take());
+        (self.start, self.progress) = (self.start.or(content.after), content.after);
+        self.tables.extend(tables);
+        for file in content.added {
+            self.files.entry(file.table).or_default().recent.added.push(file);
+        }
+        for file in content.removed {
+            self.files.entry(file.table).or_default().recent.removed.push(file);
+        }
+        self.sequences.extend(content.sequences.into_iter().map(|sequence| (sequence.oid, sequence)));
+        for request in content.requests {
+            let wanted = self.requests.entry(request.table).or_insert(request.not_before);
+            *wanted = request.not_before.max(*wanted);
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! What the archive knows of each table: schema versions, leaves, snapshots and holes.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Facts;
+use crate::columns::built_in_type;
+use crate::model::{Column, ColumnId, Kind, Position, Schema, TableName, Time};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct TableId(pub u32);
+
+impl TableId {
+    pub const MESSAGES: TableId = TableId(0);
+}
+
+/// Numbers a table's leaves from 0.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct LeafId(pub u32);
+
+pub type Tables = BTreeMap<TableId, Table>;
+
+/// In a manifest the four lists hold only what is new or changed; in a checkpoint, everything.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Table {
+    pub id: TableId,
+    /// In the source; for a partitioned table, the root's.
+    pub oid: u32,
+    pub folder: String,
+    pub partitioned: bool,
+    /// The numbers of the columns that are left out, whatever they are renamed to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub excluded: Vec<i16>,
+    /// Numbered from 0.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub schemas: Vec<Schema>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leaves: Vec<Leaf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub holes: Vec<Hole>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub snapshots: Vec<Snapshot>,
+}
+
+/// A relation that holds a table's rows for a time: a partition, or the table itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Leaf {
+    pub id: LeafId,
+    pub oid: u32,
+    pub name: TableName,
+    /// It is no part of the table before this.
+    pub since: Position,
+    /// It is no part of the table from this on.
+    pub until: Option<Position>,
+    /// How far it is verified, where that is less than the archive as a whole.
+    pub verified: Option<Position>,
+    /// By column number: the text of the value in rows that were written before the column was added.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub defaults: Vec<(i16, String)>,
+    /// Why no snapshot of it is taken, if none can be.
+    pub unreplayable: Option<String>,
+    /// The catalog as of the stream's position.
+    pub facts: Option<Facts>,
+    /// While the catalog is ahead of the stream: the last position at which `facts` was current.
+    pub unchanged_through: Option<Position>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum HoleKind {
+    /// State is unknown inside the hole, and after it until a snapshot taken at its end or later.
+    State,
+    /// State is unknown inside the hole only.
+    Interval,
+    /// Changes inside the hole are missing.
+    Changes,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Hole {
+    /// Numbers a table's holes from 0.
+    pub id: u32,
+    pub kind: HoleKind,
+    /// Null for the whole table.
+    pub leaf: Option<LeafId>,
+    /// The last position before the hole.
+    pub from: Position,
+    /// The first position after the hole; null while it is open.
+    pub to: Option<Position>,
+    pub reason: String,
+    /// An open hole closes once every transaction with a lower id has ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub awaits_xid: Option<u64>,
+}
+
+impl Hole {
+    pub fn concerns(&self, leaf: LeafId) -> bool {
+        self.leaf.is_none_or(|only| only == leaf)
+    }
+
+    /// Whether it starts before `to` and ends after `from`.
+    pub fn overlaps(&self, from: Position, to: Position) -> bool {
+        self.from < to && self.to.is_none_or(|end| from < end)
+    }
+
+    pub fn describe(&self) -> String {
+        match (self.from, self.to) {
+            (Position::ORIGIN, Some(to)) => format!("before {to}, {}", self.reason),
+            (Position::ORIGIN, None) => self.reason.clone(),
+            (from, Some(to)) => format!("between {from} and {to}, {}", self.reason),
+            (from, None) => format!("after {from}, {}", self.reason),
+        }
+    }
+}
+
+/// A leaf's whole content at one position. Its files are those of the leaf at that position
+/// that hold no changes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Snapshot {
+    pub id: String,
+    pub leaf: LeafId,
+    pub position: Position,
+    /// By the source's clock, just after `position`.
+    pub time: Time,
+    pub schema: u32,
+    /// What identifies a row of this leaf from here on. Empty if only the whole row does.
+    pub key: Vec<ColumnId>,
+    pub rows: u64,
+}
+
+impl Leaf {
+    pub fn new(id: LeafId, oid: u32, name: TableName, since: Position) -> Leaf {
+        Leaf {
+            id,
+            oid,
+            name,
+            since,
+            until: None,
+            verified: None,
+            defaults: Vec::new(),
+            unreplayable: None,
+            facts: None,
+            unchanged_through: None,
+        }
+    }
+
+    /// Whether it may be part of the table anywhere from `first` to `last`.
+    pub fn exists_within(&self, first: Position, last: Position) -> bool {
+        self.since <= last && self.until.is_none_or(|until| first < until)
+    }
+
+    pub fn default_of(&self, column: &Column) -> Option<&str> {
+        self.defaults.iter().find(|(number, _)| *number == column.number).map(|(_, text)| &**text)
+    }
+}
+
+impl Table {
+    pub fn new(id: TableId, oid: u32, folder: String, partitioned: bool) -> Table {
+        let (excluded, schemas, leaves, holes, snapshots) = Default::default();
+        Table { id, oid, folder, partitioned, excluded, schemas, leaves, holes, snapshots }
+    }
+
+    pub fn messages_name() -> TableName {
+        TableName::new("walden", "messages")
+    }
+
+    /// The table of logical messages.
+    pub fn messages(since: Position) -> Table {
+        let name = Self::messages_name();
+        let kinds = [("transactional", Kind::Boolean), ("prefix", Kind::Text), ("content", Kind::Binary)];
+        let ids = std::iter::successors(Some(ColumnId::FIRST), |id| Some(id.next()));
+        let columns = kinds.into_iter().zip(ids).zip(1..).map(|(((name, kind), id), number)| {
+            let (pg_type, type_name) = built_in_type(kind);
+            let (field, name, type_name) = (name.into(), name.into(), type_name.into());
+            Column { id, field, name, number, pg_type, type_name, storage: kind.into() }
+        });
+        let mut table = Table::new(TableId::MESSAGES, 0, name.to_string(), false);
+        let unreplayable = Some("it is a log, which has no state".into());
+        table.leaves.push(Leaf { unreplayable, ..Leaf::new(LeafId(0), 0, name.clone(), since) });
+        let columns = columns.collect();
+        table.schemas.push(Schema {
+            version: 0,
+            since,
+            previous_until: None,
+            name,
+            columns,
+            key: Vec::new(),
+        });
+        table
+    }
+
+    pub fn schema(&self, version: u32) -> &Schema {
+        &self.schemas[version as usize]
+    }
+
+    pub fn leaf(&self, id: LeafId) -> &Leaf {
+        &self.leaves[id.0 as usize]
+    }
+
+    pub fn schema_at(&self, position: Position) -> Option<&Schema> {
+        self.schemas.iter().rfind(|schema| schema.since <= position)
+    }
+
+    /// Its newest name, for messages.
+    pub fn name(&self) -> String {
+        self.schemas.last().map_or_else(|| self.folder.clone(), |schema| schema.name.to_string())
+    }
+
+    pub fn live_leaves(&self) -> impl Iterator<Item = &Leaf> {
+        self.leaves.iter().filter(|leaf| leaf.until.is_none())
+    }
+
+    pub fn snapshots_of(&self, leaf: LeafId) -> impl DoubleEndedIterator<Item = &Snapshot> {
+        self.snapshots.iter().filter(move |snapshot| snapshot.leaf == leaf)
+    }
+
+    /// The first hole that keeps a snapshot at `from` from being replayed up to `to`.
+    pub fn break_between(&self, leaf: LeafId, from: Position, to: Position) -> Option<&Hole> {
+        self.holes
+            .iter()
+            .find(|hole| hole.kind == HoleKind::State && hole.concerns(leaf) && hole.overlaps(from, to))
+    }
+
+    /// What a manifest must say to bring `recorded` up to this.
+    pub fn changes_since(&self, recorded: Option<&Table>) -> Option<Table> {
+        fn differing<T: PartialEq + Clone>(now: &[T], then: &[T]) -> Vec<T> {
+            now.iter()
+                .enumerate()
+                .filter(|(at, item)| then.get(*at) != Some(item))
+                .map(|(_, item)| item.clone())
+                .collect()
+        }
+        let Some(recorded) = recorded else { return Some(self.clone()) };
+        (self != recorded).then(|| Table {
+            excluded: self.excluded.clone(),
+            schemas: differing(&self.schemas, &recorded.schemas),
+            leaves: differing(&self.leaves, &recorded.leaves),
+            holes: differing(&self.holes, &recorded.holes),
+            snapshots: differing(&self.snapshots, &recorded.snapshots),
+            ..Table::new(self.id, self.oid, self.folder.clone(), self.partitioned)
+        })
+    }
+
+    /// Applies what [`Table::changes_since`] gave. None if its numbering skips anything.
+    pub(super) fn merge(&mut self, changes: &Table) -> Option<()> {
+        fn upsert<T: Clone>(all: &mut Vec<T>, changed: &[T], index: fn(&T) -> u32) -> Option<()> {
+            for item in changed {
+                match index(item) as usize {
+                    at if at == all.len() => all.push(item.clone()),
+                    at => *all.get_mut(at)? = item.clone(),
+                }
+            }
+            Some(())
+        }
+        self.excluded.clone_from(&changes.excluded);
+        upsert(&mut self.schemas, &changes.schemas, |schema| schema.version)?;
+        upsert(&mut self.leaves, &changes.leaves, |leaf| leaf.id.0)?;
+        upsert(&mut self.holes, &changes.holes, |hole| hole.id)?;
+        self.snapshots.extend_from_slice(&changes.snapshots);
+        changes.snapshots.iter().all(|snapshot| self.has(snapshot.leaf, snapshot.schema)).then_some(())
+    }
+
+    pub(super) fn has(&self, leaf: LeafId, schema: u32) -> bool {
+        (leaf.0 as usize) < self.leaves.len() && (schema as usize) < self.schemas.len()
+    }
+}

@@ -1,0 +1,209 @@
+//! Names of tables and columns, the patterns that choose them, and their quoting in SQL.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct TableName {
+    pub schema: String,
+    pub name: String,
+}
+
+impl TableName {
+    pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { schema: schema.into(), name: name.into() }
+    }
+
+    pub fn sql(&self) -> String {
+        format!("{}.{}", quote_identifier(&self.schema), quote_identifier(&self.name))
+    }
+}
+
+/// Prints as a pattern that matches this table and no other.
+impl fmt::Display for TableName {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}.{}", quote_unless_plain(&self.schema), quote_unless_plain(&self.name))
+    }
+}
+
+pub fn quote_identifier(name: &str) -> String {
+    format!("\"{}\"", name.replace('"', "\"\""))
+}
+
+/// Right wherever `standard_conforming_strings` is on, and in replication commands.
+pub fn quote_literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+fn quote_unless_plain(name: &str) -> Cow<'_, str> {
+    let plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+    if plain { name.into() } else { quote_identifier(name).into() }
+}
+
+/// The candidate that `typed` most resembles, for "did you mean".
+pub fn nearest(typed: &str, candidates: impl IntoIterator<Item = String>) -> Option<String> {
+    let typed = typed.to_lowercase();
+    let distance = |candidate: &String| {
+        let candidate = candidate.to_lowercase().replace('"', "");
+        let unqualified = candidate.split_once('.').map_or(&*candidate, |(_, rest)| rest);
+        strsim::osa_distance(&typed, &candidate).min(strsim::osa_distance(&typed, unqualified))
+    };
+    candidates.into_iter().min_by_key(distance)
+}
+
+/// One dot-separated part of a pattern.
+#[derive(Debug, Clone, PartialEq)]
+enum Part {
+    Quoted(String),
+    /// Matches as typed, and folded to lower case as SQL would.
+    Bare(WildMatch, WildMatch),
+}
+
+impl Part {
+    fn matches(&self, name: &str) -> bool {
+        match self {
+            Part::Quoted(text) => text == name,
+            Part::Bare(typed, folded) => typed.matches(name) || folded.matches(name),
+        }
+    }
+
+    fn is_glob(&self) -> bool {
+        matches!(self, Part::Bare(typed, _) if typed.pattern().contains(['*', '?']))
+    }
+
+    fn split(text: &str) -> Option<Vec<Part>> {
+        let mut quoted = false;
+        let at_dot = |character| {
+            quoted ^= character == '"';
+            character == '.' && !quoted
+        };
+        text.split(at_dot).map(|part| Part::parse(part.trim())).collect()
+    }
+
+    fn parse(text: &str) -> Option<Part> {
+        match text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            Some(inner) => Some(Part::Quoted(inner.replace("\"\"", "\""))),
+            None if text.is_empty() || text.contains('"') => None,
+            None => Some(Part::Bare(WildMatch::new(text), WildMatch::new(&text.to_ascii_lowercase()))),
+        }
+    }
+}
+
+/// `schema.table` or `table` (in any schema), with `*` and `?` outside double quotes.
+#[derive(Debug, Clone, PartialEq)]
+pub struct TablePattern {
+    text: String,
+    schema: Option<Part>,
+    table: Part,
+}
+
+impl TablePattern {
+    fn from_parts(text: &str, mut parts: Vec<Part>) -> Option<Self> {
+        let (table, schema) = (parts.pop()?, parts.pop());
+        parts.is_empty().then(|| Self { text: text.trim().into(), schema, table })
+    }
+
+    pub fn matches(&self, table: &TableName) -> bool {
+        self.schema.as_ref().is_none_or(|schema| schema.matches(&table.schema))
+            && self.table.matches(&table.name)
+    }
+
+    pub fn is_glob(&self) -> bool {
+        self.schema.iter().chain([&self.table]).any(Part::is_glob)
+    }
+}
+
+impl FromStr for TablePattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Part::split(text).and_then(|parts| Self::from_parts(text, parts)).ok_or_else(|| {
+            format!("{text:?} is not schema.table; give one table at a time, and put a name with a dot in double quotes")
+        })
+    }
+}
+
+impl fmt::Display for TablePattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// A table pattern, a dot and a column.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ColumnPattern {
+    table: TablePattern,
+    column: Part,
+}
+
+impl ColumnPattern {
+    pub fn matches(&self, table: &TableName, column: &str) -> bool {
+        self.table.matches(table) && self.matches_in_any_table(column)
+    }
+
+    pub fn is_glob(&self) -> bool {
+        self.table.is_glob() || self.column.is_glob()
+    }
+
+    pub fn matches_in_any_table(&self, column: &str) -> bool {
+        self.column.matches(column)
+    }
+}
+
+impl FromStr for ColumnPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Part::split(text)
+            .and_then(|mut parts| {
+                Some(Self { column: parts.pop()?, table: TablePattern::from_parts(text, parts)? })
+            })
+            .ok_or_else(|| format!("{text:?} is not schema.table.column"))
+    }
+}
+
+impl fmt::Display for ColumnPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.table.fmt(f)
+    }
+}
+
+stored_as_text!(TablePattern);
+stored_as_text!(ColumnPattern);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matches(pattern: &str, schema: &str, table: &str) -> bool {
+        pattern.parse::<TablePattern>().unwrap().matches(&TableName::new(schema, table))
+    }
+
+    #[test]
+    fn patterns_follow_sql_quoting() {
+        assert!(matches("orders", "shop", "orders"));
+        assert!(matches("PUBLIC.Orders", "public", "orders"));
+        assert!(matches("public.Orders", "public", "Orders"));
+        assert!(!matches("public.orders", "public", "Orders"));
+        assert!(matches("*.log_20??", "audit", "log_2027"));
+        assert!(!matches("public.\"*\"", "public", "orders"));
+        for text in ["", "a.b.c", "a..b", "\"open"] {
+            assert!(text.parse::<TablePattern>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_printed_name_matches_only_its_table() {
+        let names = ["t", "T", "a.b", "a\"b", "*", "a b", " a", "таблица"];
+        for name in names {
+            let printed = TableName::new("s.x", name).to_string();
+            let matched: Vec<_> = names.into_iter().filter(|other| matches(&printed, "s.x", other)).collect();
+            assert_eq!(matched, [name]);
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! A table's columns at one time, and how each is stored.
+
+use std::fmt;
+use std::str::FromStr;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ColumnPattern, Position, TableName};
+
+/// A column's Parquet field id. The three ids after it belong to the same column.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct ColumnId(pub i32);
+
+impl ColumnId {
+    pub const FIRST: ColumnId = ColumnId(100);
+
+    pub fn next(self) -> ColumnId {
+        ColumnId(self.0 + 4)
+    }
+
+    /// The id of the column's list element.
+    pub fn element(self) -> ColumnId {
+        ColumnId(self.0 + 1)
+    }
+
+    /// The id of the column's field in `_old`.
+    pub fn old(self) -> ColumnId {
+        ColumnId(self.0 + 2)
+    }
+}
+
+/// How a single value is stored, and so how it prints back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Kind {
+    Boolean,
+    Int16,
+    Int32,
+    Int64,
+    Float32,
+    Float64,
+    /// A numeric kept as the nearest 64-bit float, at the user's wish.
+    NumericAsFloat64,
+    Decimal {
+        precision: u8,
+        scale: u8,
+        /// Trailing zeros are printed up to this many decimal places, and no further.
+        printed_scale: u8,
+    },
+    Date,
+    Timestamp,
+    Timestamptz,
+    Binary,
+    Text,
+}
+
+impl Kind {
+    pub const MAX_DECIMAL_DIGITS: u8 = 38;
+
+    pub fn decimal(precision: u8, scale: u8) -> Kind {
+        Kind::Decimal { precision, scale, printed_scale: scale }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Storage {
+    #[serde(flatten)]
+    pub kind: Kind,
+    /// Present for an array, which is stored as a list: what separates elements in its text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub array_delimiter: Option<char>,
+}
+
+impl From<Kind> for Storage {
+    fn from(kind: Kind) -> Self {
+        Self { kind, array_delimiter: None }
+    }
+}
+
+/// A type as the source knows it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct PgType {
+    pub oid: u32,
+    pub modifier: i32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Column {
+    pub id: ColumnId,
+    /// The name in Parquet files, `_raw` and `_unchanged`. It never changes.
+    pub field: String,
+    /// The name in the source, as of this schema version.
+    pub name: String,
+    /// The source's `attnum`; negative where it was never seen in the catalog.
+    pub number: i16,
+    pub pg_type: PgType,
+    /// The type as SQL spells it.
+    pub type_name: String,
+    pub storage: Storage,
+}
+
+/// One version of a table's name, columns and key.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Schema {
+    pub version: u32,
+    /// The first position at which this version is known to hold.
+    pub since: Position,
+    /// The last position at which the version before is known to hold. The change lies in between.
+    pub previous_until: Option<Position>,
+    pub name: TableName,
+    pub columns: Vec<Column>,
+    /// The columns that identify a row. Empty if only the whole row does.
+    pub key: Vec<ColumnId>,
+}
+
+impl Schema {
+    pub fn index_of(&self, id: ColumnId) -> Option<usize> {
+        self.columns.iter().position(|column| column.id == id)
+    }
+}
+
+const RESERVED_NAMES: [&str; 15] = [
+    "_op",
+    "_seq",
+    "_lsn",
+    "_ts",
+    "_xid",
+    "_old",
+    "_unchanged",
+    "_raw",
+    "_origin",
+    "_partition",
+    "_table",
+    "_valid_from",
+    "_valid_to",
+    "_count",
+    "cdc_date",
+];
+
+/// `name`, or the first of `name__2`, `name__3`… that is neither ours nor `taken`, which is asked
+/// in lower case because readers ignore case.
+pub fn unique_field_name(name: &str, taken: impl Fn(&str) -> bool) -> String {
+    let mut base = name.to_string();
+    // `_raw` uses this prefix for old values.
+    if name.get(..5).is_some_and(|prefix| prefix.eq_ignore_ascii_case("_old.")) {
+        base.replace_range(4..5, "_");
+    }
+    let mut candidate = base.clone();
+    for suffix in 2.. {
+        let lower = candidate.to_lowercase();
+        if !RESERVED_NAMES.contains(&&*lower) && !taken(&lower) {
+            break;
+        }
+        candidate = format!("{base}__{suffix}");
+    }
+    candidate
+}
+
+/// A user's choice of storage for some columns: `schema.table.column=TYPE`.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ColumnType {
+    pub columns: ColumnPattern,
+    pub kind: Kind,
+}
+
+impl FromStr for ColumnType {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (columns, type_name) =
+            text.rsplit_once('=').ok_or_else(|| format!("{text:?} is not schema.table.column=TYPE"))?;
+        let kind = chosen_kind(&type_name.to_ascii_lowercase().replace(' ', "")).ok_or_else(|| {
+            format!("{type_name:?} is not a column type; use text, double, or decimal(P,S) with S <= P <= 38")
+        })?;
+        Ok(Self { columns: columns.parse()?, kind })
+    }
+}
+
+fn chosen_kind(name: &str) -> Option<Kind> {
+    match name {
+        "text" | "string" => Some(Kind::Text),
+        "double" | "doubleprecision" | "float8" => Some(Kind::NumericAsFloat64),
+        _ => {
+            let size = name.strip_prefix("decimal(").or(name.strip_prefix("numeric("))?.strip_suffix(')')?;
+            let (precision, scale) = size.split_once(',').unwrap_or((size, "0"));
+            let (precision, scale) = (precision.parse().ok()?, scale.parse().ok()?);
+            ((1..=Kind::MAX_DECIMAL_DIGITS).contains(&precision) && scale <= precision)
+                .then_some(Kind::decimal(precision, scale))
+        }
+    }
+}
+
+impl fmt::Display for ColumnType {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self.kind {
+            Kind::Decimal { precision, scale, .. } => {
+                write!(f, "{}=decimal({precision},{scale})", self.columns)
+            }
+            Kind::NumericAsFloat64 => write!(f, "{}=double", self.columns),
+            _ => write!(f, "{}=text", self.columns),
+        }
+    }
+}
+
+stored_as_text!(ColumnType);

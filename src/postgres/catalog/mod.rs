@@ -1,0 +1,194 @@
+//! Readings of the source's catalog. They take no lock on any table, so they neither wait for
+//! the application nor hold it up. What a difference between two means is left to `capture`.
+
+mod facts;
+mod queries;
+mod sequences;
+
+use std::collections::{BTreeMap, HashSet};
+
+pub use sequences::sequences;
+
+use super::Sql;
+use super::server::{WalEnd, wal_end};
+use crate::error::Result;
+use crate::manifest::{Attribute, Facts};
+use crate::model::{Lsn, TableName};
+
+/// The catalog at one moment.
+#[derive(Debug, Clone)]
+pub struct Reading {
+    /// It shows all DDL up to `before.inserted`, except on relations that are `locked`.
+    pub before: WalEnd,
+    /// It shows no DDL past this.
+    pub after: Lsn,
+    pub open: OpenTransactions,
+    pub publication: Option<Publication>,
+    /// Every user table and partition, by oid.
+    pub relations: BTreeMap<u32, Relation>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct OpenTransactions {
+    /// Every lower id has ended.
+    pub oldest: u64,
+    /// No id from this on had ended.
+    next: u64,
+    /// No id from this on had begun.
+    pub unassigned: u64,
+    running: Vec<u64>,
+}
+
+impl OpenTransactions {
+    /// Whether the reading could not yet see what this transaction did.
+    pub fn include(&self, xid: u32) -> bool {
+        xid.wrapping_sub(self.next as u32) as i32 >= 0
+            || self.running.iter().any(|running| *running as u32 == xid)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Publication {
+    oid: u32,
+    version: String,
+    all_tables: bool,
+    all_operations: bool,
+    pub via_root: bool,
+    pub generated_columns: bool,
+    pub comment: Option<String>,
+    /// By the oid of each table that it names.
+    listings: BTreeMap<u32, Listing>,
+    /// The oid of the catalog row for each schema that it names.
+    schemas: BTreeMap<u32, u32>,
+}
+
+#[derive(Debug, Clone)]
+struct Listing {
+    oid: u32,
+    filter: Option<String>,
+    columns: Option<Vec<i16>>,
+}
+
+impl Publication {
+    pub fn lists(&self, table: u32) -> bool {
+        self.listings.contains_key(&table)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Relation {
+    pub oid: u32,
+    pub name: TableName,
+    pub partitioned: bool,
+    /// The tables that it is a partition of, nearest first.
+    pub ancestors: Vec<u32>,
+    /// Why its changes never reach the WAL, if they do not.
+    pub unlogged: Option<&'static str>,
+    pub in_extension: bool,
+    pub owned: bool,
+    pub readable: bool,
+    pub row_security: bool,
+    /// `relreplident`.
+    pub identity: u8,
+    /// An immediate unique key: the replica identity's index, or else the primary key.
+    pub key: Vec<i16>,
+    pub deferrable_key: bool,
+    /// Whether DDL that we may not see yet holds a lock on it or on something that it depends on.
+    pub locked: bool,
+    /// Empty unless the reading was asked for it.
+    pub columns: Vec<RelationColumn>,
+    /// For a leaf that was asked for.
+    pub facts: Option<Facts>,
+    parent: Option<(u32, u32)>,
+    namespace: u32,
+    namespace_version: u32,
+    filenode: u32,
+    key_oid: u32,
+}
+
+#[derive(Debug, Clone)]
+pub struct RelationColumn {
+    pub attribute: Attribute,
+    /// `attgenerated`: 0, `s` for stored or `v` for virtual.
+    generated: u8,
+    pub readable: bool,
+}
+
+impl RelationColumn {
+    /// Without a column list, by a publication that does or does not include stored generated columns.
+    pub fn is_published(&self, generated_columns: bool) -> bool {
+        self.generated == 0 || (self.generated == b's' && generated_columns)
+    }
+}
+
+impl Relation {
+    pub fn root(&self) -> u32 {
+        self.ancestors.last().copied().unwrap_or(self.oid)
+    }
+}
+
+impl Reading {
+    /// Columns and facts are read only for the leaves that `wanted` chooses by oid and lineage.
+    pub fn take(
+        sql: &Sql,
+        publication: &str,
+        wanted: &dyn Fn(u32, &[&TableName]) -> bool,
+    ) -> Result<Reading> {
+        // In this order: a commit that waits for a standby is in the WAL, and still holds its
+        // locks, before the catalog shows it.
+        let before = wal_end(sql)?;
+        let locks = queries::locks(sql)?;
+        sql.execute("begin isolation level repeatable read read only")?;
+        let reading = Self::in_transaction(sql, before, &locks, publication, wanted);
+        sql.execute("rollback")?;
+        Ok(Reading { after: wal_end(sql)?.inserted, ..reading? })
+    }
+
+    pub(super) fn in_transaction(
+        sql: &Sql,
+        before: WalEnd,
+        locks: &HashSet<u32>,
+        publication: &str,
+        wanted: &dyn Fn(u32, &[&TableName]) -> bool,
+    ) -> Result<Reading> {
+        let mut reading = Reading {
+            before,
+            after: before.inserted,
+            open: queries::open_transactions(sql)?,
+            publication: queries::publication(sql, publication)?,
+            relations: queries::relations(sql)?,
+        };
+        let leaves = reading.relations.values().filter(|relation| !relation.partitioned);
+        let leaves: Vec<_> =
+            leaves.filter(|leaf| wanted(leaf.oid, &reading.lineage(leaf))).map(|leaf| leaf.oid).collect();
+        let mut described: Vec<_> =
+            leaves.iter().flat_map(|leaf| [*leaf, reading.relations[leaf].root()]).collect();
+        described.sort_unstable();
+        described.dedup();
+        queries::columns(sql, &described, locks, &mut reading.relations)?;
+        let publication_locked =
+            reading.publication.as_ref().is_some_and(|publication| locks.contains(&publication.oid));
+        for oid in leaves {
+            let facts = facts::of(&reading, &reading.relations[&oid]);
+            let leaf = reading.relations.get_mut(&oid).expect("a leaf of this reading");
+            leaf.locked |=
+                publication_locked || leaf.ancestors.iter().chain([&oid]).any(|oid| locks.contains(oid));
+            leaf.facts = Some(facts);
+        }
+        Ok(reading)
+    }
+
+    /// A relation, and then the tables that it is a partition of.
+    pub fn family<'a>(&'a self, relation: &'a Relation) -> impl Iterator<Item = &'a Relation> {
+        std::iter::once(relation).chain(relation.ancestors.iter().map(|oid| &self.relations[oid]))
+    }
+
+    pub fn lineage<'a>(&'a self, relation: &'a Relation) -> Vec<&'a TableName> {
+        self.family(relation).map(|member| &member.name).collect()
+    }
+
+    /// The leaves that the reading was asked for.
+    pub fn leaves(&self) -> impl Iterator<Item = (&Relation, &Facts)> {
+        self.relations.values().filter_map(|relation| Some((relation, relation.facts.as_ref()?)))
+    }
+}

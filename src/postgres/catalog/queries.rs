@@ -1,0 +1,230 @@
+//! The SQL behind a reading. It reads catalog tables, and calls no function that opens a user's
+//! table: those wait behind DDL, and see today's catalog rather than the transaction's.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use tokio_postgres::types::Type;
+
+use super::{Listing, OpenTransactions, Publication, Relation, RelationColumn};
+use crate::error::Result;
+use crate::manifest::Attribute;
+use crate::model::{PgType, TableName};
+use crate::postgres::Sql;
+
+/// Objects with lower oids come with the server.
+const FIRST_USER_OID: u32 = 16_384;
+
+/// The oids of the tables, types and publications that DDL holds.
+pub(super) fn locks(sql: &Sql) -> Result<HashSet<u32>> {
+    let query = "
+        select coalesce(relation, objid) from pg_locks
+        where granted and database = (select oid from pg_database where datname = current_database())
+          and (locktype = 'relation' and mode = 'AccessExclusiveLock'
+               or locktype = 'object' and classid = 'pg_type'::regclass and mode like '%ExclusiveLock'
+               or locktype = 'object' and classid = 'pg_publication'::regclass)";
+    sql.rows(query, &[])?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+}
+
+pub(super) fn open_transactions(sql: &Sql) -> Result<OpenTransactions> {
+    let query = "select pg_snapshot_xmin(s)::text::int8, pg_snapshot_xmax(s)::text::int8,
+                        array(select pg_snapshot_xip(s)::text::int8), age(xid(pg_snapshot_xmax(s)))
+                 from pg_current_snapshot() s";
+    let row = sql.row(query, &[])?;
+    let next = row.try_get::<_, i64>(1)? as u64;
+    Ok(OpenTransactions {
+        oldest: row.try_get::<_, i64>(0)? as u64,
+        next,
+        unassigned: next.saturating_add_signed(row.try_get::<_, i32>(3)?.into()),
+        running: row.try_get::<_, Vec<i64>>(2)?.into_iter().map(|xid| xid as u64).collect(),
+    })
+}
+
+pub(super) fn publication(sql: &Sql, name: &str) -> Result<Option<Publication>> {
+    let generated = if sql.major_version() >= 18 { "pubgencols = 's'" } else { "false" };
+    let query = format!(
+        "select oid, oid || '.' || xmin, puballtables, pubinsert and pubupdate and pubdelete and pubtruncate,
+                pubviaroot, {generated},
+                (select description from pg_description where objoid = p.oid and classoid = 'pg_publication'::regclass)
+         from pg_publication p where pubname = $1"
+    );
+    let Some(row) = sql.rows(&query, &[(&name, Type::TEXT)])?.pop() else { return Ok(None) };
+    let mut publication = Publication {
+        oid: row.try_get(0)?,
+        version: row.try_get(1)?,
+        all_tables: row.try_get(2)?,
+        all_operations: row.try_get(3)?,
+        via_root: row.try_get(4)?,
+        generated_columns: row.try_get(5)?,
+        comment: row.try_get(6)?,
+        listings: BTreeMap::new(),
+        schemas: BTreeMap::new(),
+    };
+    let (oid, has_filters) = (publication.oid, sql.major_version() >= 15);
+    let limits = if has_filters {
+        "prqual::text, prattrs::int2[] || '{}'::int2[]"
+    } else {
+        "null::text, null::int2[]"
+    };
+    for row in sql
+        .rows(&format!("select prrelid, oid, {limits} from pg_publication_rel where prpubid = {oid}"), &[])?
+    {
+        let columns = row.try_get::<_, Option<Vec<i16>>>(3)?.filter(|columns| !columns.is_empty());
+        publication
+            .listings
+            .insert(row.try_get(0)?, Listing { oid: row.try_get(1)?, filter: row.try_get(2)?, columns });
+    }
+    if has_filters {
+        for row in sql
+            .rows(&format!("select pnnspid, oid from pg_publication_namespace where pnpubid = {oid}"), &[])?
+        {
+            publication.schemas.insert(row.try_get(0)?, row.try_get(1)?);
+        }
+    }
+    Ok(Some(publication))
+}
+
+pub(super) fn relations(sql: &Sql) -> Result<BTreeMap<u32, Relation>> {
+    let query = format!(
+        "select c.oid, n.nspname::text, c.relname::text, c.relkind, c.relpersistence, c.relreplident,
+                c.relnamespace, c.relfilenode, h.inhparent, h.xmin::text::oid,
+                coalesce(d.namespace_version, 0), coalesce(d.in_extension, false),
+                pg_has_role(c.relowner, 'usage'), has_schema_privilege(n.oid, 'usage'), row_security_active(c.oid),
+                k.indkey[0:k.indnkeyatts - 1], coalesce(k.constraint_oid, k.indexrelid, 0), coalesce(k.indimmediate, true)
+         from pg_class c
+         join pg_namespace n on n.oid = c.relnamespace
+         left join pg_inherits h on c.relispartition and h.inhrelid = c.oid
+         left join lateral (
+             select max(xmin::text::oid) filter (where refclassid = 'pg_namespace'::regclass) as namespace_version,
+                    bool_or(deptype = 'e') as in_extension
+             from pg_depend where classid = 'pg_class'::regclass and objid = c.oid) d on true
+         left join lateral (
+             select i.*, (select min(oid) from pg_constraint
+                          where conrelid = c.oid and conindid = i.indexrelid and contype in ('p', 'u')) as constraint_oid
+             from pg_index i
+             where indrelid = c.oid and indisvalid
+               and case c.relreplident when 'i' then indisreplident else indisprimary end
+             limit 1) k on true
+         where (c.relkind in ('r', 'p') or c.relkind = 'f' and c.relispartition)
+           and c.oid >= {FIRST_USER_OID} and c.relpersistence <> 't'"
+    );
+    let mut relations = BTreeMap::new();
+    for row in sql.rows(&query, &[])? {
+        let letter = |index| row.try_get::<_, i8>(index).map(|letter| letter as u8);
+        let (key, immediate): (Option<Vec<i16>>, bool) = (row.try_get(15)?, row.try_get(17)?);
+        let relation = Relation {
+            oid: row.try_get(0)?,
+            name: TableName::new(row.try_get::<_, &str>(1)?, row.try_get::<_, &str>(2)?),
+            partitioned: letter(3)? == b'p',
+            unlogged: match (letter(3)?, letter(4)?) {
+                (b'f', _) => Some("a foreign table"),
+                (_, b'u') => Some("unlogged"),
+                _ => None,
+            },
+            identity: letter(5)?,
+            namespace: row.try_get(6)?,
+            filenode: row.try_get(7)?,
+            parent: row.try_get::<_, Option<u32>>(8)?.zip(row.try_get(9)?),
+            namespace_version: row.try_get(10)?,
+            in_extension: row.try_get(11)?,
+            // These are null for a table that was dropped a moment ago.
+            owned: row.try_get::<_, Option<bool>>(12)?.unwrap_or(true),
+            readable: row.try_get::<_, Option<bool>>(13)?.unwrap_or(true),
+            row_security: row.try_get(14)?,
+            key: key.filter(|_| immediate).unwrap_or_default(),
+            key_oid: row.try_get(16)?,
+            deferrable_key: !immediate,
+            ancestors: Vec::new(),
+            locked: false,
+            columns: Vec::new(),
+            facts: None,
+        };
+        relations.insert(relation.oid, relation);
+    }
+    let parents: HashMap<_, _> =
+        relations.values().filter_map(|child| Some((child.oid, child.parent?.0))).collect();
+    for relation in relations.values_mut() {
+        let parent = |oid: &u32| parents.get(oid).copied();
+        relation.ancestors = std::iter::successors(parent(&relation.oid), parent).collect();
+    }
+    Ok(relations)
+}
+
+/// Fills in the columns of the relations `oids`, and marks those as locked whose types are.
+pub(super) fn columns(
+    sql: &Sql,
+    oids: &[u32],
+    locks: &HashSet<u32>,
+    relations: &mut BTreeMap<u32, Relation>,
+) -> Result<()> {
+    let query = "
+        select attrelid, attnum, attname::text, atttypid, atttypmod, attlen, xmin::text::oid, attisdropped, attgenerated,
+               case when atthasmissing then array_to_string(attmissingval, '') end,
+               has_column_privilege(attrelid, attnum, 'select') is not false
+        from pg_attribute where attrelid = any($1) and attnum > 0 order by attrelid, attnum";
+    let rows = sql.rows(query, &[(&oids, Type::OID_ARRAY)])?;
+    let used: HashSet<u32> = rows.iter().map(|row| row.try_get(3)).collect::<Result<_, _>>()?;
+    let versions =
+        type_versions(sql, &used.into_iter().filter(|oid| *oid >= FIRST_USER_OID).collect::<Vec<_>>())?;
+    for row in rows {
+        let Some(relation) = relations.get_mut(&row.try_get(0)?) else { continue };
+        let (number, type_oid) = (row.try_get(1)?, row.try_get(3)?);
+        let version = versions.get(&type_oid);
+        relation.locked |=
+            version.is_some_and(|version| version.lockable.iter().any(|oid| locks.contains(oid)));
+        let attribute = Attribute {
+            number,
+            table_number: number,
+            name: row.try_get(2)?,
+            pg_type: PgType { oid: type_oid, modifier: row.try_get(4)? },
+            length: row.try_get(5)?,
+            xmin: row.try_get(6)?,
+            dropped: row.try_get(7)?,
+            sent: false,
+            type_version: version.map(|version| version.hash.clone()).unwrap_or_default(),
+            type_altered: version.is_some_and(|version| version.altered),
+            missing_value: row.try_get(9)?,
+        };
+        relation.columns.push(RelationColumn {
+            attribute,
+            generated: row.try_get::<_, i8>(8)? as u8,
+            readable: row.try_get(10)?,
+        });
+    }
+    Ok(())
+}
+
+struct TypeVersion {
+    hash: String,
+    altered: bool,
+    /// What altering it would lock.
+    lockable: Vec<u32>,
+}
+
+/// For each of `oids` that has an enum or a composite anywhere inside: altering those changes how
+/// stored values print, and leaves no trace on the table.
+fn type_versions(sql: &Sql, oids: &[u32]) -> Result<HashMap<u32, TypeVersion>> {
+    if oids.is_empty() {
+        return Ok(HashMap::new());
+    }
+    let query = "
+        with recursive inside (top, oid) as (
+            select oid, oid from unnest($1) oid
+            union
+            select top, part from inside join pg_type t using (oid), lateral (
+                select t.typbasetype union all select t.typelem
+                union all select atttypid from pg_attribute where attrelid = t.typrelid and attnum > 0
+                union all select rngsubtype from pg_range where t.oid in (rngtypid, rngmultitypid)) parts (part)
+            where part <> 0)
+        select top, string_agg(member || '.' || version, ',' order by t.oid, member), bool_or(not version = t.xmin),
+               array_agg(distinct case when t.typrelid = 0 then t.oid else t.typrelid end)
+        from inside join pg_type t using (oid), lateral (
+            select oid::int8, xmin from pg_enum where enumtypid = t.oid
+            union all select attnum, xmin from pg_attribute where attrelid = t.typrelid and attnum > 0
+        ) members (member, version)
+        group by top";
+    let version = |row: &tokio_postgres::Row| {
+        let hash = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(row.try_get::<_, &str>(1)?.as_bytes()));
+        Ok((row.try_get(0)?, TypeVersion { hash, altered: row.try_get(2)?, lockable: row.try_get(3)? }))
+    };
+    sql.rows(query, &[(&oids, Type::OID_ARRAY)])?.iter().map(version).collect()
+}

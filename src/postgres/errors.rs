@@ -1,0 +1,62 @@
+//! Sorts the server's errors by what the user should do, and says it.
+
+use crate::error::{Error, Failure, causes};
+
+pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
+pub(super) const OBJECT_IN_USE: &str = "55006";
+
+/// An error that the server sent.
+#[derive(Debug, Clone)]
+pub(super) struct Refusal {
+    pub code: String,
+    pub message: String,
+    pub detail: Option<String>,
+}
+
+impl From<Refusal> for Error {
+    fn from(Refusal { code, message, detail }: Refusal) -> Error {
+        let about_replication =
+            ["replication", "WAL sender", "walsender"].iter().any(|word| message.contains(word));
+        let (failure, remedy) = match &*code {
+            "28P01" => (Failure::Settings, "correct the password in --source or PGPASSWORD"),
+            "28000" => (Failure::Settings, "check the user in --source, and the server's pg_hba.conf"),
+            "3D000" => (Failure::Settings, "correct the database in --source"),
+            "42501" if about_replication => (Failure::Settings, "run ALTER ROLE … REPLICATION for this user"),
+            "42501" => (Failure::Settings, "grant the privilege, or use a role that has it"),
+            "53400" if about_replication => {
+                (Failure::Settings, "drop an unused slot, or raise max_replication_slots")
+            }
+            "53300" if message.contains("max_wal_senders") => (Failure::Transient, "raise max_wal_senders"),
+            "55000" if message.contains("replication slot") => (Failure::NeedsPerson, ""),
+            _ => (Failure::Transient, ""),
+        };
+        let detail = detail.map(|detail| format!(" ({})", detail.trim_end_matches('.'))).unwrap_or_default();
+        let separator = if remedy.is_empty() { "" } else { "; " };
+        Error::new(failure, format_args!("the source says: {message}{detail}{separator}{remedy}"))
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Error {
+        match error.as_db_error() {
+            Some(refused) => {
+                let (code, message) = (refused.code().code().into(), refused.message().into());
+                Refusal { code, message, detail: refused.detail().map(Into::into) }.into()
+            }
+            None if causes(&error).contains("password missing") => password_missing(),
+            None => connection_lost(causes(&error)),
+        }
+    }
+}
+
+pub(super) fn password_missing() -> Error {
+    Error::settings("the source wants a password; put it in --source or PGPASSWORD")
+}
+
+pub(super) fn connection_lost(cause: impl std::fmt::Display) -> Error {
+    Error::transient(format_args!("lost the connection to the source: {cause}"))
+}
+
+pub(super) fn unexpected(what: &str) -> Error {
+    Error::transient(format_args!("the source sent an unexpected {what}; is there a pooler in between?"))
+}

@@ -1,0 +1,20 @@
+//! The only code that talks to Postgres.
+
+pub mod catalog;
+mod copy;
+mod dial;
+mod errors;
+pub mod publication;
+pub mod server;
+pub mod slot;
+mod source;
+mod sql;
+mod stream;
+pub mod types;
+mod wire;
+
+pub use copy::{CopyColumn, CopyJob, CopyOutcome, CopySession, ExportedSnapshot};
+pub use source::Source;
+pub use sql::Sql;
+pub use stream::{Chunk, Item, Stream};
+pub use wire::Wire;

@@ -1,0 +1,123 @@
+//! The server as a whole: whether it can be archived, who it is, and where its WAL ends.
+
+use super::sql::parsed;
+use super::wire::value;
+use super::{Sql, Wire};
+use crate::error::{Error, Result};
+use crate::manifest::SourceIdentity;
+use crate::model::{Lsn, Time, quote_identifier};
+
+/// Earlier minor versions can lose changes when a table is added to a publication, and decode
+/// wrongly after a slot is advanced over DDL.
+const OLDEST_SAFE_VERSIONS: [u32; 4] = [140_018, 150_013, 160_009, 170_005];
+
+/// Refuses a server that cannot be archived rightly and harmlessly.
+pub fn require_fit(sql: &Sql) -> Result<()> {
+    let (major, minor) = (sql.major_version(), sql.version % 10_000);
+    let least =
+        OLDEST_SAFE_VERSIONS.iter().find(|least| major <= *least / 10_000).copied().unwrap_or_default();
+    if sql.version < least {
+        return Err(Error::settings(format_args!(
+            "PostgreSQL {major}.{minor} can lose changes in logical decoding; upgrade to {}.{} or later",
+            least / 10_000,
+            least % 10_000
+        )));
+    }
+    let query = "select current_setting('wal_level'), current_user::text, rolsuper or rolreplication
+                        or exists (select from pg_roles where rolname = 'rds_replication' and pg_has_role(oid, 'member'))
+                 from pg_roles where rolname = current_user";
+    let row = sql.row(query, &[])?;
+    let (wal_level, user): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+    if wal_level != "logical" {
+        return Err(Error::settings(format_args!(
+            "the source has wal_level = {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart it \
+             (on RDS set rds.logical_replication = 1)"
+        )));
+    }
+    if !row.try_get::<_, bool>(2)? {
+        let user = quote_identifier(user);
+        return Err(Error::settings(format_args!(
+            "role {user} may not replicate; run ALTER ROLE {user} REPLICATION"
+        )));
+    }
+    require_not_synchronous(sql)
+}
+
+/// A synchronous standby's flush is waited for by every commit, and ours takes a whole interval.
+pub fn require_not_synchronous(sql: &Sql) -> Result<()> {
+    let row = sql.row(
+        "select current_setting('synchronous_standby_names'), current_setting('application_name')",
+        &[],
+    )?;
+    let (standbys, ours): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
+    let mut names = standbys.split([',', '(', ')']).map(|name| name.trim().trim_matches('"'));
+    if names.any(|name| name == "*" || name.eq_ignore_ascii_case(ours)) {
+        return Err(Error::settings(format_args!(
+            "synchronous_standby_names = '{standbys}' would make walden a synchronous standby, and the application's \
+             commits would wait for it; list the real standbys by name"
+        )));
+    }
+    Ok(())
+}
+
+pub fn identify(wire: &mut Wire) -> Result<SourceIdentity> {
+    let system = wire.query("IDENTIFY_SYSTEM")?;
+    let database = wire.query("select oid from pg_database where datname = current_database()")?;
+    Ok(SourceIdentity {
+        system_id: value(&system, 0)?,
+        timeline: value(&system, 1)?,
+        database: value(&system, 3)?,
+        database_oid: value(&database, 0)?,
+    })
+}
+
+/// Where the server's history left `ancestor`. None if it did not come through that timeline.
+pub fn fork_point(wire: &mut Wire, timeline: u32, ancestor: u32) -> Result<Option<Lsn>> {
+    if timeline <= ancestor {
+        return Ok(None);
+    }
+    let history: String = value(&wire.query(&format!("TIMELINE_HISTORY {timeline}"))?, 1)?;
+    let switch =
+        history.lines().find_map(|line| line.strip_prefix(&format!("{ancestor}\t"))?.split('\t').next());
+    switch.map(parsed).transpose()
+}
+
+/// Where the WAL ends, at one moment.
+#[derive(Debug, Clone, Copy)]
+pub struct WalEnd {
+    /// By the source's clock, just before the two were read.
+    pub time: Time,
+    /// As far as can be decoded now.
+    pub flushed: Lsn,
+    /// Past every commit so far, asynchronous ones too.
+    pub inserted: Lsn,
+}
+
+pub fn wal_end(sql: &Sql) -> Result<WalEnd> {
+    let query = "
+        select (extract(epoch from statement_timestamp()) * 1000000)::int8,
+               case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_flush_lsn() end::text,
+               case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_insert_lsn() end::text,
+               current_setting('wal_block_size')::int8, pg_size_bytes(current_setting('wal_segment_size'))";
+    let row = sql.row(query, &[])?;
+    let (flushed, Lsn(next)): (Lsn, _) = (parsed(row.try_get(1)?)?, parsed(row.try_get(2)?)?);
+    let (page, segment) = (row.try_get::<_, i64>(3)? as u64, row.try_get::<_, i64>(4)? as u64);
+    // On an empty page the insert position is past the header, where no record ever ends.
+    let on_empty_page = next % segment == 40 || next % page == 24;
+    let inserted = Lsn(if on_empty_page { next - next % page } else { next });
+    Ok(WalEnd { time: Time(row.try_get(0)?), flushed, inserted: inserted.max(flushed) })
+}
+
+/// Commits an empty transaction, which gets the WAL before it flushed, and soon after it a record
+/// at which slots can restart.
+pub fn nudge_wal(sql: &Sql) -> Result<()> {
+    sql.execute("select pg_current_xact_id() where not pg_is_in_recovery()")
+}
+
+/// Writes at once the kind of record at which slots can restart, if the server and the role allow it.
+pub fn mark_restart_point(sql: &Sql) -> Result<()> {
+    let allowed =
+        "select coalesce(has_function_privilege(to_regproc('pg_log_standby_snapshot'), 'execute'), false)
+                          and not pg_is_in_recovery()";
+    if sql.row(allowed, &[])?.try_get(0)? { sql.execute("select pg_log_standby_snapshot()") } else { Ok(()) }
+}

@@ -1,0 +1,189 @@
+//! Replication slots: making, reading, copying and moving them.
+
+use std::time::{Duration, Instant};
+
+use tokio_postgres::types::Type;
+use tracing::info;
+
+use super::errors::OBJECT_IN_USE;
+use super::sql::parsed;
+use super::wire::value;
+use super::{Chunk, Sql, Wire};
+use crate::archive::Durable;
+use crate::error::{Error, Result};
+use crate::model::{Lsn, quote_identifier, quote_literal};
+
+/// After a `kill -9`, the server takes a moment to notice that the slot's user is gone.
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
+const RESTART_LAG_WORTH_A_PASS: u64 = 1 << 20;
+
+#[derive(Debug, Clone)]
+pub struct Slot {
+    /// Whether it is a pgoutput slot in the connected database.
+    pub suitable: bool,
+    pub two_phase: bool,
+    /// Whether WAL that it needs is gone.
+    pub lost: bool,
+    pub active: bool,
+    /// Whether the server holds changes back from it until its standbys have them.
+    pub waits_for_standbys: bool,
+    pub restart: Lsn,
+    pub confirmed: Lsn,
+}
+
+pub fn find(sql: &Sql, name: &str) -> Result<Option<Slot>> {
+    let query = "select coalesce(plugin = 'pgoutput' and database = current_database(), false), two_phase,
+                        coalesce(wal_status = 'lost', false), active,
+                        coalesce(restart_lsn, '0/0')::text, coalesce(confirmed_flush_lsn, '0/0')::text,
+                        coalesce(to_jsonb(s) ->> 'failover' = 'true'
+                                 and current_setting('synchronized_standby_slots', true) <> '', false)
+                 from pg_replication_slots s where slot_name = $1";
+    let Some(row) = sql.rows(query, &[(&name, Type::TEXT)])?.pop() else { return Ok(None) };
+    Ok(Some(Slot {
+        suitable: row.try_get(0)?,
+        two_phase: row.try_get(1)?,
+        lost: row.try_get(2)?,
+        active: row.try_get(3)?,
+        waits_for_standbys: row.try_get(6)?,
+        restart: parsed(row.try_get(4)?)?,
+        confirmed: parsed(row.try_get(5)?)?,
+    }))
+}
+
+pub fn spare_slots(sql: &Sql) -> Result<usize> {
+    let query = "select greatest(0, current_setting('max_replication_slots')::int - count(*)) from pg_replication_slots";
+    Ok(sql.row(query, &[])?.try_get::<_, i64>(0)? as usize)
+}
+
+pub(super) fn plugin_options(publication: &str) -> [(&'static str, String); 3] {
+    [
+        ("proto_version", "1".into()),
+        ("messages", "true".into()),
+        ("publication_names", quote_identifier(publication)),
+    ]
+}
+
+/// Calls `take` until it says that it has the slot.
+pub fn wait_until_free(name: &str, mut take: impl FnMut() -> Result<bool>) -> Result<()> {
+    let (started, mut told) = (Instant::now(), false);
+    while !take()? {
+        if started.elapsed() > LONGEST_WAIT {
+            return Err(Error::transient(format_args!(
+                "slot {name} has been in use for {} seconds; stop the other walden or client that reads it \
+                 (see active_pid in pg_replication_slots), or choose another --slot",
+                LONGEST_WAIT.as_secs()
+            )));
+        }
+        if started.elapsed() > Duration::from_secs(1) && !std::mem::replace(&mut told, true) {
+            info!(slot = name, "waiting for the slot, which is in use");
+        }
+        std::thread::sleep(Duration::from_millis(25));
+    }
+    Ok(())
+}
+
+/// A name for a temporary slot that no other session can be using.
+pub(super) fn temporary_name(wire: &Wire, purpose: &str) -> String {
+    format!("walden_{purpose}_{}", wire.pid.unsigned_abs())
+}
+
+impl Wire {
+    /// Takes the lock that makes this connection the one walden of a slot, for as long as it lasts.
+    pub fn try_lock_slot(&mut self, name: &str) -> Result<bool> {
+        let key = xxhash_rust::xxh3::xxh3_64(format!("walden {name}").as_bytes()) as i64;
+        Ok(value::<char>(&self.query(&format!("select pg_try_advisory_lock({key})"))?, 0)? == 't')
+    }
+
+    /// Without this, a backend goes on waiting or decoding after we are killed. Windows servers lack it.
+    fn end_with_client(&mut self) -> Result<()> {
+        self.try_query("set client_connection_check_interval = '1s'").map(drop)
+    }
+
+    /// Waits for the transactions that are open now. Returns where the slot starts.
+    pub fn create_slot(&mut self, name: &str) -> Result<Lsn> {
+        self.end_with_client()?;
+        value(
+            &self.query(&format!(
+                "select lsn from pg_create_logical_replication_slot({}, 'pgoutput')",
+                quote_literal(name)
+            ))?,
+            0,
+        )
+    }
+
+    /// Makes a copy that lasts until this connection ends or has an error. Returns its name.
+    pub fn copy_slot(&mut self, original: &str) -> Result<String> {
+        self.end_with_client()?;
+        let name = temporary_name(self, "copy");
+        self.query(&format!(
+            "select pg_copy_logical_replication_slot({}, '{name}', true)",
+            quote_literal(original)
+        ))?;
+        Ok(name)
+    }
+
+    /// Moves the archive's slot while no stream has it. Moving it to where it is releases WAL that
+    /// an acknowledgement left pinned.
+    pub fn advance_slot(&mut self, name: &str, to: Durable) -> Result<()> {
+        self.advance(name, to.lsn()).map(drop)
+    }
+
+    /// Moves this connection's own copy. Returns the LSN from which decoding it will start reading.
+    pub fn advance_copy(&mut self, to: Lsn) -> Result<Lsn> {
+        self.advance(&temporary_name(self, "copy"), to)
+    }
+
+    /// On its way forward a slot notes only the first place at which it could restart. A second
+    /// pass, if there was such a place, takes it to the last.
+    fn advance(&mut self, name: &str, to: Lsn) -> Result<Lsn> {
+        let slot = format!("from pg_replication_slots where slot_name = {}", quote_literal(name));
+        let positions = format!("select restart_lsn, confirmed_flush_lsn {slot}");
+        let advance = format!(
+            "select pg_replication_slot_advance(slot_name, '{to}') {slot} and confirmed_flush_lsn <= '{to}'"
+        );
+        let before = self.query(&positions)?;
+        let (mut restart, mut confirmed): (Lsn, Lsn) = (value(&before, 0)?, value(&before, 1)?);
+        while confirmed < to || to.bytes_since(restart) > RESTART_LAG_WORTH_A_PASS {
+            let (restart_before, was_there) = (restart, confirmed >= to);
+            wait_until_free(name, || match self.try_query(&format!("{advance}; {positions}"))? {
+                Err(refusal) if refusal.code == OBJECT_IN_USE => Ok(false),
+                advanced => {
+                    (restart, confirmed) = (value(&advanced?, 0)?, to);
+                    Ok(true)
+                }
+            })?;
+            if was_there || restart == restart_before {
+                break;
+            }
+        }
+        Ok(restart)
+    }
+
+    /// Caps this connection's temporary files on the source. Only a superuser may.
+    pub fn limit_temporary_files(&mut self, bytes: u64) -> Result<()> {
+        let kilobytes = bytes / 1024;
+        let statement = format!(
+            "select set_config(name, '{kilobytes}', false) from pg_settings
+             where name = 'temp_file_limit' and setting::int8 not between 0 and {kilobytes}"
+        );
+        self.try_query(&statement).map(drop)
+    }
+
+    /// Decodes this connection's own copy up to the first record that ends at or after `end`, and
+    /// leaves it there.
+    pub fn read_window(
+        &mut self,
+        publication: &str,
+        end: Lsn,
+        mut consume: impl FnMut(Option<Chunk>) -> Result<()>,
+    ) -> Result<()> {
+        let options =
+            plugin_options(publication).map(|(name, value)| format!("'{name}', {}", quote_literal(&value)));
+        let statement = format!(
+            "copy (select data from pg_logical_slot_get_binary_changes('{}', '{end}', null, {})) to stdout (format binary)",
+            temporary_name(self, "copy"),
+            options.join(", ")
+        );
+        self.copy_out(&statement, |frames| consume((!frames.is_empty()).then_some(Chunk::Window(frames))))
+    }
+}

@@ -1,0 +1,61 @@
+//! Asks the source what a type is made of, and what a numeric column's values look like.
+
+use tokio_postgres::types::Type;
+
+use super::Sql;
+use crate::columns::{NumericSample, TypeInfo};
+use crate::error::Result;
+use crate::model::{PgType, TableName, quote_identifier};
+
+const SAMPLE_ROWS: u32 = 10_000;
+
+/// `announced` is the name that the stream gave for the type. For a domain that has been dropped
+/// since, it is all that is left to tell its base type by.
+pub fn describe(sql: &Sql, pg_type: PgType, announced: Option<&TableName>) -> Result<TypeInfo> {
+    // Steps through domains, and once from an array to its element. int2vector and the like have
+    // elements too, but do not print as arrays.
+    let query = "
+        with recursive step (depth, oid, modifier, delimiter) as (
+            select 0, coalesce((select oid from pg_type where oid = $1),
+                               (select oid from pg_type where typname = $3 and typnamespace = 'pg_catalog'::regnamespace)),
+                   $2, null::\"char\"
+            union all
+            select depth + 1, case when t.typtype = 'd' then t.typbasetype else t.typelem end,
+                   case when t.typtype = 'd' then t.typtypmod else modifier end,
+                   case when t.typtype = 'd' then delimiter else t.typdelim end
+            from step join pg_type t using (oid)
+            where t.typtype = 'd' or (delimiter is null and t.typoutput = 'array_out'::regproc))
+        select (select format_type(oid, $2) from pg_type where oid = $1), (select typlen from pg_type where oid = $1),
+               coalesce(oid, 0), modifier, delimiter
+        from step order by depth desc limit 1";
+    let built_in = announced.filter(|name| name.schema == "pg_catalog").map(|name| &*name.name);
+    let row = sql
+        .row(query, &[(&pg_type.oid, Type::OID), (&pg_type.modifier, Type::INT4), (&built_in, Type::TEXT)])?;
+    Ok(TypeInfo {
+        name: row
+            .try_get::<_, Option<_>>(0)?
+            .or(announced.map(TableName::to_string))
+            .unwrap_or_else(|| "text".into()),
+        length: row.try_get(1)?,
+        base: PgType { oid: row.try_get(2)?, modifier: row.try_get(3)? },
+        array_delimiter: row.try_get::<_, Option<i8>>(4)?.map(|delimiter| delimiter as u8 as char),
+    })
+}
+
+/// A table that is locked, unreadable or gone counts as empty: the choice only decides how many
+/// values need `_raw`.
+pub fn sample_numeric(sql: &Sql, table: &TableName, column: &str, is_array: bool) -> NumericSample {
+    let column = quote_identifier(column);
+    let value = if is_array { format!("unnest({column})") } else { column };
+    let query = format!(
+        "select max(length(trunc(abs(v))::text)), max(scale(v)), min(scale(v))
+         from (select {value}::numeric from {} limit {SAMPLE_ROWS}) sample (v) where scale(v) is not null",
+        table.sql()
+    );
+    let sample = || {
+        let row = sql.row(&query, &[]).ok()?;
+        let number = |index| row.try_get::<_, i32>(index).ok();
+        Some(NumericSample { whole_digits: number(0)?, largest_scale: number(1)?, least_scale: number(2)? })
+    };
+    sample().unwrap_or_default()
+}

@@ -1,0 +1,100 @@
+//! What happened to each key, gathered by key. Keys are known only by a 128-bit hash, so an event
+//! is 24 bytes however large its key. Events are split by hash into parts that fit the processor's
+//! cache, and overflow to local disk.
+
+use crate::error::Result;
+use crate::scratch::{Extent, Scratch};
+
+const EVENTS_IN_A_PART: u64 = 16_384;
+const MOST_PARTS_FOR_THE_CACHE: u64 = 1024;
+
+/// In the order in which they apply to one row: an update takes its old key before it puts its new one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Action {
+    Take,
+    /// Take and put, of the same key.
+    Replace,
+    Put,
+}
+
+/// Sorts by key, then by row.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Event([u64; 3]);
+
+impl Event {
+    pub fn new(key: u128, row: u64, action: Action) -> Event {
+        Event([(key >> 64) as u64, key as u64, row << 2 | action as u64])
+    }
+
+    pub fn same_key(&self, other: &Event) -> bool {
+        (self.0[0], self.0[1]) == (other.0[0], other.0[1])
+    }
+
+    pub fn row(self) -> u64 {
+        self.0[2] >> 2
+    }
+
+    pub fn action(self) -> Action {
+        [Action::Take, Action::Replace, Action::Put][(self.0[2] & 3) as usize]
+    }
+}
+
+/// One thread's events.
+pub(super) struct Events<'a> {
+    parts: Vec<Vec<Event>>,
+    held: usize,
+    most_held: usize,
+    spilled: Vec<Vec<Extent>>,
+    scratch: &'a Scratch,
+}
+
+/// How many parts `expected` events need, if one part may take `memory` bytes.
+pub(super) fn part_count(expected: u64, memory: usize) -> usize {
+    let to_fit = 2 * expected * size_of::<Event>() as u64 / memory as u64;
+    (expected / EVENTS_IN_A_PART).min(MOST_PARTS_FOR_THE_CACHE).max(to_fit).next_power_of_two() as usize
+}
+
+impl<'a> Events<'a> {
+    pub fn new(parts: usize, memory: usize, scratch: &'a Scratch) -> Self {
+        let most_held = memory / size_of::<Event>();
+        Self { parts: vec![Vec::new(); parts], held: 0, most_held, spilled: vec![Vec::new(); parts], scratch }
+    }
+
+    #[inline]
+    pub fn push(&mut self, event: Event) -> Result<()> {
+        let part = event.0[1] as usize & (self.parts.len() - 1);
+        self.parts[part].push(event);
+        self.held += 1;
+        if self.held < self.most_held { Ok(()) } else { self.spill() }
+    }
+
+    fn spill(&mut self) -> Result<()> {
+        let mut bytes = Vec::new();
+        for (part, spilled) in
+            self.parts.iter_mut().zip(&mut self.spilled).filter(|(part, _)| !part.is_empty())
+        {
+            bytes.clear();
+            part.drain(..)
+                .for_each(|event| bytes.extend_from_slice(event.0.map(u64::to_ne_bytes).as_flattened()));
+            spilled.push(self.scratch.append(&bytes)?);
+        }
+        self.held = 0;
+        Ok(())
+    }
+
+    /// Replaces the content of `sorted` with one part of all threads' events.
+    pub fn gather(all: &[Events], part: usize, sorted: &mut Vec<Event>) -> Result<()> {
+        let mut bytes = Vec::new();
+        sorted.clear();
+        for events in all {
+            for extent in &events.spilled[part] {
+                events.scratch.read(*extent, &mut bytes)?;
+                let words = bytes.as_chunks::<8>().0.as_chunks::<3>().0;
+                sorted.extend(words.iter().map(|words| Event(words.map(u64::from_ne_bytes))));
+            }
+            sorted.extend_from_slice(&events.parts[part]);
+        }
+        sorted.sort_unstable();
+        Ok(())
+    }
+}

@@ -1,0 +1,25 @@
+//! Reads an archive back: points, the changes between two, and tables as they were at one.
+//!
+//! State is the newest snapshot at or before a point plus the changes since. [`plan`] says which
+//! files that takes or why it cannot be known, `fold` finds out from their keys alone which rows
+//! survive, and only then are those rows read.
+
+mod changes;
+mod choose;
+mod events;
+mod fill;
+mod fold;
+mod history;
+pub mod output;
+mod parquet_file;
+mod pieces;
+pub mod plan;
+mod point;
+mod state;
+
+pub use changes::{ChangeBatch, ChangeRequest, Changes};
+pub use choose::{Chosen, Selection};
+pub use history::History;
+pub use parquet_file::ParquetFile;
+pub use point::Moment;
+pub use state::{RowSink, read_state};

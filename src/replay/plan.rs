@@ -1,0 +1,171 @@
+//! Read plans: which files give a table's state at a point, or why none can.
+
+use std::collections::HashMap;
+
+use super::{Chosen, Moment};
+use crate::archive::Archive;
+use crate::error::{Error, Result};
+use crate::manifest::{DataFile, HoleKind, Leaf, Snapshot, Table};
+use crate::model::{Column, ColumnId, Position};
+
+/// What to replay of one leaf: a snapshot, if any, and the changes after `from` up to `to`.
+#[derive(Clone)]
+pub struct LeafPlan<'a> {
+    pub table: &'a Table,
+    pub leaf: &'a Leaf,
+    pub snapshot: Option<&'a Snapshot>,
+    pub from: Position,
+    pub to: Position,
+    /// The snapshot's parts, then the changes in order.
+    pub files: Vec<DataFile>,
+    /// The columns to give.
+    pub columns: Vec<Column>,
+    /// Empty if only the whole row identifies one.
+    pub key: Vec<Column>,
+}
+
+impl<'a> LeafPlan<'a> {
+    /// `files` are any that include the leaf's, in the archive's order.
+    pub(super) fn new(
+        table: &'a Table,
+        leaf: &'a Leaf,
+        snapshot: Option<&'a Snapshot>,
+        (from, to): (Position, Position),
+        files: &[DataFile],
+    ) -> Self {
+        let needed = files.iter().filter(|file| {
+            let in_range = match file.changes {
+                Some(_) => from < file.last && file.first <= to,
+                None => snapshot.is_some_and(|snapshot| snapshot.position == file.first),
+            };
+            (file.table, file.leaf) == (table.id, leaf.id) && in_range
+        });
+        let key = snapshot.map(|snapshot| columns_by_id(table, &snapshot.key)).unwrap_or_default();
+        LeafPlan {
+            table,
+            leaf,
+            snapshot,
+            from,
+            to,
+            files: needed.cloned().collect(),
+            columns: Vec::new(),
+            key,
+        }
+    }
+
+    /// Leaves out what the last TRUNCATE in the range made irrelevant.
+    fn since_last_truncate(mut self) -> Self {
+        let inside = |file: &DataFile| self.from < file.first && file.last <= self.to;
+        let last = self
+            .files
+            .iter()
+            .rposition(|file| inside(file) && file.changes.as_ref().is_some_and(|it| it.truncates));
+        self.files.drain(..last.unwrap_or(0));
+        self
+    }
+}
+
+pub(super) fn columns_by_id(table: &Table, ids: &[ColumnId]) -> Vec<Column> {
+    let known = || table.schemas.iter().rev().flat_map(|schema| &schema.columns);
+    ids.iter().filter_map(|id| known().find(|column| column.id == *id)).cloned().collect()
+}
+
+/// The plans for each of the `chosen` tables' leaves at `moment`.
+pub fn state<'a>(
+    archive: &Archive,
+    chosen: &[Chosen<'a>],
+    moment: Moment,
+) -> Result<Vec<Result<Vec<LeafPlan<'a>>>>> {
+    let bases: Vec<_> = chosen.iter().map(|chosen| bases(archive, chosen, moment)).collect();
+    let oldest = bases
+        .iter()
+        .flatten()
+        .flatten()
+        .map(|(_, snapshot)| snapshot.position)
+        .min()
+        .unwrap_or(moment.position);
+    let ids: Vec<_> = chosen.iter().map(|chosen| chosen.table.id).collect();
+    let mut files: HashMap<_, Vec<_>> = HashMap::new();
+    for file in archive.files(&ids, oldest..=moment.position)? {
+        files.entry((file.table, file.leaf)).or_default().push(file);
+    }
+    let plan = |chosen: &Chosen<'a>, (leaf, snapshot): (&'a Leaf, &'a Snapshot)| {
+        let files = files.get(&(chosen.table.id, leaf.id)).map_or(&[][..], Vec::as_slice);
+        let plan =
+            LeafPlan::new(chosen.table, leaf, Some(snapshot), (snapshot.position, moment.position), files);
+        LeafPlan { columns: chosen.schema.columns.clone(), ..plan }.since_last_truncate()
+    };
+    Ok(chosen
+        .iter()
+        .zip(bases)
+        .map(|(chosen, bases)| Ok(bases?.into_iter().map(|base| plan(chosen, base)).collect()))
+        .collect())
+}
+
+/// Each leaf at `moment`, with the newest snapshot that it can be replayed from.
+pub(super) fn bases<'a>(
+    archive: &Archive,
+    chosen: &Chosen<'a>,
+    moment: Moment,
+) -> Result<Vec<(&'a Leaf, &'a Snapshot)>> {
+    let (table, (first, last)) = (chosen.table, (moment.position, moment.latest_possible));
+    let unknown = |reason: String, leaf: Option<&Leaf>| {
+        let later = |leaf: &Leaf| {
+            table.snapshots_of(leaf.id).map(|snapshot| snapshot.position).find(|at| *at > first)
+        };
+        let remedy = match leaf.map(|leaf| (later(leaf), leaf)) {
+            Some((Some(at), _)) => format!("; it is known from {at}"),
+            Some((None, leaf)) if leaf.unreplayable.is_none() && leaf.until.is_none() => {
+                "; `walden snapshot` makes it known from now on".into()
+            }
+            _ => String::new(),
+        };
+        Error::needs_person(format_args!(
+            "the state of {} at {moment} is unknown: {reason}{remedy}",
+            chosen.schema.name
+        ))
+    };
+    if let Some(hole) =
+        table.holes.iter().find(|hole| hole.kind == HoleKind::Interval && hole.overlaps(first, last))
+    {
+        return Err(unknown(hole.describe(), None));
+    }
+    let verified = archive.extent()?.1.verified;
+    let base = |leaf: &'a Leaf| {
+        let verified = leaf.verified.unwrap_or(verified);
+        if last > verified {
+            return Err(unknown(
+                format!("it is verified only up to {verified}, until the next `walden run`"),
+                None,
+            ));
+        }
+        let Some(snapshot) = table.snapshots_of(leaf.id).rfind(|snapshot| snapshot.position <= first) else {
+            let subject =
+                if table.partitioned { format!("its partition {}", leaf.name) } else { "it".into() };
+            return Err(unknown(
+                leaf.unreplayable.clone().unwrap_or_else(|| format!("{subject} has no snapshot that early")),
+                Some(leaf),
+            ));
+        };
+        match table.break_between(leaf.id, snapshot.position, last) {
+            Some(hole) => Err(unknown(hole.describe(), Some(leaf))),
+            None => Ok((leaf, snapshot)),
+        }
+    };
+    table.leaves.iter().filter(|leaf| leaf.exists_within(first, last)).map(base).collect()
+}
+
+/// What to tell the user if a table's name or columns may already have been others at `moment`.
+/// The stream does not say when DDL committed, only that it did between two things that it shows.
+pub fn doubt_about_columns(chosen: &Chosen, moment: Moment) -> Option<String> {
+    let next = chosen
+        .table
+        .schemas
+        .iter()
+        .find(|schema| schema.since > moment.position && schema.version > chosen.schema.version)?;
+    let after = next.previous_until.filter(|until| *until < moment.latest_possible)?;
+    Some(format!(
+        "{} was altered between {after} and {}; it is given as it was before that",
+        chosen.schema.name, next.since
+    ))
+}

@@ -1,0 +1,54 @@
+//! Threads and the shared tokio runtime. Sockets and store requests are asynchronous; the work on
+//! rows is plain code on plain threads, which waits for them through [`block_on`].
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinHandle;
+
+use crate::error::Result;
+
+static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+    let mut builder = Builder::new_multi_thread();
+    builder.worker_threads(cores().min(4)).enable_all().build().expect("threads for the runtime")
+});
+
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    RUNTIME.block_on(future)
+}
+
+pub fn spawn<F: Future<Output: Send> + Send + 'static>(future: F) -> JoinHandle<F::Output> {
+    RUNTIME.spawn(future)
+}
+
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// A panic in another thread ends the program when that thread is joined, so poison adds nothing.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Shares `items` out among up to `threads` workers, each of which pulls from its iterator until
+/// none is left. The first error stops them all. Returns what each worker returned.
+pub fn share_out<T: Sync, R: Send>(
+    items: &[T],
+    threads: usize,
+    worker: impl Fn(&mut dyn Iterator<Item = &T>) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let work = || {
+        let mut share = std::iter::from_fn(|| items.get(next.fetch_add(1, Ordering::Relaxed)));
+        worker(&mut share).inspect_err(|_| next.store(items.len(), Ordering::Relaxed))
+    };
+    std::thread::scope(|scope| {
+        let others: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(work)).collect();
+        std::iter::once(work()).chain(others.into_iter().map(join)).collect()
+    })
+}

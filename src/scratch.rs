@@ -1,0 +1,58 @@
+//! Disposable space on local disk, for what outgrows memory. The file has no name, so it goes
+//! when the process does, however that ends.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::error::{Error, Result};
+
+#[derive(Default)]
+pub struct Scratch {
+    file: OnceLock<std::io::Result<File>>,
+    length: AtomicU64,
+}
+
+/// Where some bytes lie in a [`Scratch`].
+#[derive(Debug, Clone, Copy)]
+pub struct Extent {
+    offset: u64,
+    length: usize,
+}
+
+impl Extent {
+    pub fn length(self) -> usize {
+        self.length
+    }
+
+    pub fn part(self, offset: usize, length: usize) -> Self {
+        Self { offset: self.offset + offset as u64, length }
+    }
+}
+
+impl Scratch {
+    pub fn append(&self, bytes: &[u8]) -> Result<Extent> {
+        let offset = self.length.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+        self.file()?.write_all_at(bytes, offset).map_err(|error| failed(&error))?;
+        Ok(Extent { offset, length: bytes.len() })
+    }
+
+    /// Replaces the content of `into`.
+    pub fn read(&self, extent: Extent, into: &mut Vec<u8>) -> Result<()> {
+        into.resize(extent.length, 0);
+        self.file()?.read_exact_at(into, extent.offset).map_err(|error| failed(&error))
+    }
+
+    fn file(&self) -> Result<&File> {
+        self.file.get_or_init(tempfile::tempfile).as_ref().map_err(failed)
+    }
+}
+
+fn failed(error: &std::io::Error) -> Error {
+    let folder = std::env::temp_dir();
+    Error::transient(format_args!(
+        "cannot use temporary space in {}: {error}; free some, or point TMPDIR at a larger disk",
+        folder.display()
+    ))
+}
