@@ -52,7 +52,8 @@ pub(super) fn prepare(settings: &Settings) -> Result<Ready> {
         let slot = require_same_history(&archive, &mut wire, &identity, slot, &reading)?;
         require_publication(&reading, &capture)?;
         let writer = Writer::claim(archive, identity, capture.clone())?;
-        let tracker = Tracker::new(sql, capture, writer.archive().state().tables.clone(), progress, reading);
+        let tracker =
+            Tracker::new(sql, capture, writer.archive().state().tables.clone(), progress, reading, true)?;
         return Ok(Ready { wire, slot_name, slot, writer, tracker, progress });
     }
 
@@ -84,7 +85,7 @@ pub(super) fn prepare(settings: &Settings) -> Result<Ready> {
         complete_through: began,
         verified: position,
     };
-    let tracker = Tracker::new(sql, capture, Default::default(), progress, reading);
+    let tracker = Tracker::new(sql, capture, Default::default(), progress, reading, true)?;
     let tables = tracker.tables.values().cloned().collect();
     writer.commit(Content { after: Some(progress), tables, ..Content::default() }, false)?;
     Ok(Ready { wire, slot_name, slot, writer, tracker, progress })
@@ -109,7 +110,7 @@ pub(super) fn prepare_trial(settings: &Settings) -> Result<Ready> {
         slot_name,
         slot,
         writer,
-        tracker: Tracker::new(sql, capture, tables, progress, reading),
+        tracker: Tracker::new(sql, capture, tables, progress, reading, false)?,
         progress,
     })
 }

@@ -47,7 +47,9 @@ pub(super) fn apply(command: Command) -> Result<Command> {
             flag = flag.value_parser(BoolishValueParser::new());
         }
         if let Some(values) = file.get(&key) {
-            flag = flag.required(false).default_values(values).hide_default_value(true);
+            // `--help` would otherwise show a password from the file.
+            let hidden = flag.get_action().takes_values();
+            flag = flag.required(false).default_values(values).hide_default_value(hidden);
         }
         // An empty variable, as templates leave them, is one that is not set.
         let is_empty = std::env::var_os(variable(&key)).is_some_and(|value| value.is_empty());

@@ -3,7 +3,7 @@
 use super::Moment;
 use crate::archive::Archive;
 use crate::error::{Error, Result};
-use crate::manifest::{Table, TableId};
+use crate::manifest::{HoleKind, Table, TableId};
 use crate::model::{Point, Position, Schema, TablePattern, nearest};
 
 #[derive(Debug, Clone, Default)]
@@ -80,6 +80,15 @@ impl Selection {
 
 fn no_such_table(archive: &Archive, pattern: &TablePattern, at: Position) -> Error {
     let tables = || archive.state().tables.values();
+    let ever_named =
+        tables().filter(|table| table.schemas.iter().any(|schema| pattern.matches(&schema.name)));
+    let mut holes = ever_named.flat_map(|table| &table.holes);
+    if let Some(hole) = holes.find(|hole| hole.kind == HoleKind::Interval && hole.overlaps(at, at)) {
+        return Error::needs_person(format_args!(
+            "which table was {pattern} at {at} is unknown: {}",
+            hole.describe()
+        ));
+    }
     let once_named = tables().find_map(|table| {
         let version = table.schemas.iter().rposition(|schema| pattern.matches(&schema.name))?;
         let renamed = table.schemas.get(version + 1).map(|next| next.since);

@@ -62,7 +62,14 @@ struct Sighting {
 
 impl Tracker {
     /// `reading` was taken after the slot was made, for the leaves that [`wanted`] chooses.
-    pub fn new(sql: Sql, capture: Capture, tables: Tables, progress: Progress, reading: Reading) -> Tracker {
+    pub fn new(
+        sql: Sql,
+        capture: Capture,
+        tables: Tables,
+        progress: Progress,
+        reading: Reading,
+        may_publish: bool,
+    ) -> Result<Tracker> {
         let mut tracker = Tracker {
             live: live_leaves(&tables),
             sql,
@@ -78,10 +85,13 @@ impl Tracker {
             announced_types: HashMap::new(),
             reported: HashSet::new(),
         };
-        let first_start = tracker.tables.is_empty();
-        tracker.tables.entry(TableId::MESSAGES).or_insert_with(|| Table::messages(progress.position));
-        tracker.observe(progress.position, first_start);
-        tracker
+        if tracker.tables.is_empty() {
+            tracker.tables.insert(TableId::MESSAGES, Table::messages(progress.position));
+            tracker.observe(progress.position, true);
+        } else {
+            tracker.consider_reading(progress.position, may_publish)?;
+        }
+        Ok(tracker)
     }
 
     pub fn reading(&self) -> &Reading {
@@ -91,13 +101,22 @@ impl Tracker {
     /// Reads the catalog, which verifies the tables up to the stream's `position` or opens holes.
     /// With `publish`, first brings walden's own publication up to date.
     pub fn check(&mut self, position: Position, publish: bool) -> Result<()> {
-        let take = || Reading::take(&self.sql, &self.capture.publication, &wanted(&self.capture, &self.live));
-        let mut reading = take()?;
-        require_publication(&reading, &self.capture)?;
+        self.read_catalog()?;
+        self.consider_reading(position, publish)
+    }
+
+    fn read_catalog(&mut self) -> Result<()> {
+        self.reading =
+            Reading::take(&self.sql, &self.capture.publication, &wanted(&self.capture, &self.live))?;
+        Ok(())
+    }
+
+    fn consider_reading(&mut self, position: Position, publish: bool) -> Result<()> {
+        require_publication(&self.reading, &self.capture)?;
         if publish && self.capture.owns_publication {
-            let plan = publish::plan(&reading, &self.capture, self.sql.major_version());
-            if publish::apply_what_is_free(&self.sql, &reading, &self.capture, &plan) {
-                reading = take()?;
+            let plan = publish::plan(&self.reading, &self.capture, self.sql.major_version());
+            if publish::apply_what_is_free(&self.sql, &self.reading, &self.capture, &plan) {
+                self.read_catalog()?;
             }
             for reason in plan.refused.into_iter().chain(plan.passed_over) {
                 if self.reported.insert(reason.clone()) {
@@ -105,7 +124,6 @@ impl Tracker {
                 }
             }
         }
-        self.reading = reading;
         self.observe(position, false);
         Ok(())
     }

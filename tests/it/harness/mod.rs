@@ -1,0 +1,92 @@
+//! Servers to test against, and walden as a user runs it.
+
+mod minio;
+mod postgres;
+mod walden;
+
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+pub use minio::Minio;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+pub use postgres::{Postgres, Session};
+use serde_json::Value;
+pub use walden::{Walden, parse_csv};
+
+/// Each value as Postgres prints it, or None for NULL.
+pub type Row = Vec<Option<String>>;
+
+/// A server with `schema`, and walden with a folder for its archive. Nothing has run yet.
+pub fn database(schema: &str) -> (Postgres, Walden) {
+    let postgres = Postgres::start(&[]);
+    postgres.run(schema);
+    let walden = Walden::new(&postgres);
+    (postgres, walden)
+}
+
+/// As [`database`], after a first `run --once` with these flags.
+pub fn archived(schema: &str, flags: &[&str]) -> (Postgres, Walden) {
+    let (postgres, walden) = database(schema);
+    walden.once(flags);
+    (postgres, walden)
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < Duration::from_secs(90), "timed out waiting until {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; use scripts/test"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn duckdb(query: &str) -> Vec<Value> {
+    let offline = "set autoinstall_known_extensions = false; set timezone = 'UTC'";
+    let statements = format!("{offline}; copy (from ({query})) to '/dev/stdout' (format json)");
+    let output = succeed(Command::new("duckdb").args(["-no-init", "-c", &statements]));
+    output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// The chosen members of each object, as one line of JSON.
+pub fn pick(objects: &[Value], members: &[&str]) -> Vec<String> {
+    let line = |object: &Value| {
+        members.iter().map(|member| object[member].to_string()).collect::<Vec<_>>().join(" ")
+    };
+    objects.iter().map(line).collect()
+}
+
+/// A process that ends with its test.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.0.id() as i32), signal).unwrap();
+    }
+
+    #[track_caller]
+    pub fn exit_code(&mut self) -> Option<i32> {
+        eventually("the process ends", || self.0.try_wait().unwrap().is_some());
+        self.0.wait().unwrap().code()
+    }
+
+    #[track_caller]
+    pub fn terminate(mut self) {
+        self.signal(Signal::SIGTERM);
+        assert_eq!(self.exit_code(), Some(0));
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

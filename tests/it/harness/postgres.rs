@@ -1,0 +1,179 @@
+//! Each test has a server of its own: making a slot waits for every open transaction in a cluster.
+
+use std::cell::RefCell;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use tempfile::TempDir;
+use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
+use walden::model::Lsn;
+use walden::runtime::{block_on, spawn};
+
+use super::{Process, Row, succeed};
+
+pub struct Postgres {
+    folder: TempDir,
+    pub port: u16,
+    session: RefCell<Option<Session>>,
+}
+
+fn control(action: &str, folder: &Path, arguments: &[&str]) -> Command {
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
+    command.arg(action).arg(folder).args(arguments);
+    command
+}
+
+impl Postgres {
+    pub fn start(settings: &[&str]) -> Postgres {
+        let folder = tempfile::Builder::new().prefix("walden-test-").tempdir_in("/tmp").unwrap();
+        let settings = [&["fsync=off", "shared_buffers=32MB", "wal_writer_delay=10ms"], settings].concat();
+        let port = succeed(&mut control("start", folder.path(), &settings)).trim().parse().unwrap();
+        Postgres { folder, port, session: RefCell::new(None) }
+    }
+
+    pub fn stop(&self, mode: &str) {
+        self.session.take();
+        succeed(&mut control("stop", self.folder.path(), &[mode]));
+    }
+
+    pub fn start_again(&self, settings: &[&str]) {
+        succeed(&mut control("start", self.folder.path(), settings));
+    }
+
+    pub fn data(&self) -> PathBuf {
+        self.folder.path().join("data")
+    }
+
+    pub fn url(&self) -> String {
+        self.url_for("postgres", "postgres")
+    }
+
+    pub fn url_for(&self, credentials: &str, database: &str) -> String {
+        format!("postgres://{credentials}@127.0.0.1:{}/{database}", self.port)
+    }
+
+    pub fn session(&self) -> Session {
+        Session::connect(&self.url())
+    }
+
+    #[track_caller]
+    pub fn rows(&self, query: &str) -> Vec<Row> {
+        self.session.borrow_mut().get_or_insert_with(|| self.session()).rows(query)
+    }
+
+    /// One transaction.
+    #[track_caller]
+    pub fn run(&self, statements: &str) {
+        self.rows(statements);
+    }
+
+    /// A transaction for each.
+    #[track_caller]
+    pub fn each(&self, statements: &[&str]) {
+        for statement in statements {
+            self.run(statement);
+        }
+    }
+
+    #[track_caller]
+    pub fn value(&self, query: &str) -> String {
+        self.rows(query).remove(0).remove(0).unwrap_or_default()
+    }
+
+    /// A point after every commit so far, and before any other.
+    pub fn now(&self) -> String {
+        self.value("select pg_logical_emit_message(false, 'mark', '')")
+    }
+
+    pub fn confirmed(&self) -> Lsn {
+        self.value("select confirmed_flush_lsn from pg_replication_slots where slot_name = 'walden'")
+            .parse()
+            .unwrap()
+    }
+
+    /// The column names, and then the rows in sorted order.
+    #[track_caller]
+    pub fn table(&self, from: &str) -> Vec<Row> {
+        self.session.borrow_mut().get_or_insert_with(|| self.session()).table(from)
+    }
+
+    pub fn initialize_pgbench(&self) {
+        succeed(Command::new("pgbench").args(["-i", "-q", &self.url()]));
+    }
+
+    pub fn pgbench(&self, per_second: u32) -> Process {
+        let arguments = ["-n", "-c", "2", "-T", "600", "-R", &per_second.to_string(), &self.url()];
+        Process(Command::new("pgbench").args(arguments).stdout(Stdio::null()).spawn().unwrap())
+    }
+
+    pub fn stop_pgbench(&self, pgbench: Process) {
+        drop(pgbench);
+        super::eventually("pgbench has gone", || {
+            self.rows("select from pg_stat_activity where application_name = 'pgbench'").is_empty()
+        });
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        let _ = control("stop", self.folder.path(), &[]).output();
+    }
+}
+
+pub struct Session(pub Client);
+
+impl Session {
+    pub fn connect(url: &str) -> Session {
+        let (client, connection) = block_on(tokio_postgres::connect(url, NoTls)).unwrap();
+        spawn(connection);
+        let session = Session(client);
+        session.run(
+            "set timezone = 'UTC'; set datestyle = 'ISO'; set intervalstyle = 'postgres';
+             set extra_float_digits = 3; set bytea_output = 'hex'",
+        );
+        session
+    }
+
+    pub fn try_run(&self, statements: &str) -> Result<(), String> {
+        block_on(self.0.batch_execute(statements)).map_err(|error| format!("{error:?}"))
+    }
+
+    #[track_caller]
+    pub fn run(&self, statements: &str) {
+        self.rows(statements);
+    }
+
+    #[track_caller]
+    pub fn rows(&self, query: &str) -> Vec<Row> {
+        self.header_and_rows(query).1
+    }
+
+    #[track_caller]
+    pub fn table(&self, from: &str) -> Vec<Row> {
+        let (header, mut rows) = self.header_and_rows(&format!("select * from {from}"));
+        rows.sort();
+        rows.insert(0, header);
+        rows
+    }
+
+    #[track_caller]
+    fn header_and_rows(&self, query: &str) -> (Row, Vec<Row>) {
+        let (mut header, mut rows) = (Vec::new(), Vec::new());
+        let messages = match block_on(self.0.simple_query(query)) {
+            Ok(messages) => messages,
+            Err(error) => panic!("{query:.300}: {error:?}"),
+        };
+        for message in messages {
+            match message {
+                SimpleQueryMessage::RowDescription(columns) => {
+                    header = columns.iter().map(|it| Some(it.name().into())).collect()
+                }
+                SimpleQueryMessage::Row(row) => {
+                    rows.push((0..row.len()).map(|at| row.get(at).map(Into::into)).collect())
+                }
+                _ => {}
+            }
+        }
+        (header, rows)
+    }
+}

@@ -1,0 +1,111 @@
+//! `changes` in each of its formats.
+
+use crate::harness::*;
+use crate::stream::LARGE;
+
+#[test]
+fn unchanged_values_are_filled_in_where_the_archive_has_them() {
+    let schema =
+        format!("create table t (id int primary key, n int, big text); insert into t values (1, 0, {LARGE})");
+    for (flags, has_first) in [(&[][..], true), (&["--no-snapshot"], false)] {
+        let (postgres, walden) = archived(&schema, flags);
+        postgres.each(&[&format!("insert into t values (2, 0, {LARGE})"), "update t set n = 1"]);
+        walden.once(&[]);
+        let from = postgres.now();
+        postgres.each(&["update t set id = id + 10", "update t set n = 2"]);
+        walden.once(&[]);
+        let big = |id: i32| postgres.value(&format!("select to_json(big) from t where id = {id}"));
+        let first = if has_first { format!("11 {} []", big(11)) } else { r#"11 null ["big"]"#.into() };
+        let second = format!("12 {} []", big(12));
+        assert_eq!(
+            pick(&walden.changes(&["--from", &from]), &["id", "big", "_unchanged"]),
+            [&*first, &second, &first, &second]
+        );
+    }
+}
+
+#[test]
+fn no_value_is_carried_across_a_rewrite() {
+    let (postgres, walden) = archived(
+        &format!(
+            "create table t (id int primary key, n int, big text); insert into t values (1, 0, {LARGE})"
+        ),
+        &[],
+    );
+    postgres.each(&["alter table t alter big type text using upper(big)", "update t set n = 1"]);
+    walden.once(&[]);
+    postgres.run("update t set n = 2");
+    walden.once(&[]);
+    let now = postgres.value("select to_json(big) from t");
+    assert_eq!(
+        pick(&walden.changes(&[]), &["big", "_unchanged"]),
+        [r#"null ["big"]"#.into(), format!("{now} []")]
+    );
+}
+
+#[test]
+fn parquet_has_a_tables_changes_in_order_across_versions_and_partitions() {
+    let schema = "create table t (id int primary key, v text) partition by hash (id); create table quiet (id int primary key);
+                  create table t0 partition of t for values with (modulus 2, remainder 0);
+                  create table t1 partition of t for values with (modulus 2, remainder 1)";
+    let (postgres, walden) = archived(schema, &[]);
+    postgres.each(&[
+        "insert into t select n, 'v' from generate_series(1, 1000) n",
+        "alter table t rename v to w; alter table t add n numeric; alter table t0 replica identity full",
+        "update t set n = 'NaN' where id <= 4",
+    ]);
+    walden.once(&[]);
+    walden.ok(&["changes", "--format", "parquet", "--output", "out", "--from", "seq:10"]);
+    let columns = ["_seq", "id", "v", "_op", "_raw", "_partition"];
+    let rows = duckdb(&format!(
+        "select * exclude _old, _old.v as old_v from '{}'",
+        walden.path("out/public.t.parquet").display()
+    ));
+    assert_eq!(
+        (rows.len(), pick(&rows, &columns)),
+        (994, pick(&walden.changes(&["--from", "seq:10"]), &columns))
+    );
+    assert!(
+        rows.iter()
+            .all(|row| (row["old_v"] == "v") == (row["_op"] == "update" && row["_partition"] == "public.t0"))
+    );
+    assert_eq!(duckdb(&format!("from '{}'", walden.path("out/public.quiet.parquet").display())).len(), 0);
+}
+
+#[test]
+fn the_debezium_envelope() {
+    let schema = format!(
+        "create table t (id int primary key, d date, at timestamp, at3 timestamp(3), tz timestamptz, n numeric(5, 2), b bytea, a date[], big text);
+         insert into t (id, big) values (7, {LARGE})"
+    );
+    let (postgres, walden) = archived(&schema, &["--no-snapshot"]);
+    postgres.each(&[
+        "insert into t values (1, '1970-01-03', '1970-01-01 00:00:01', '1970-01-01 00:00:01', '2027-01-02 08:00:00.5+01', 1.5, 'hi', '{1970-01-02}', 'x')",
+        "update t set tz = 'infinity' where id = 7",
+        "update t set id = 2 where id = 1",
+        "delete from t where id = 2",
+        "truncate t",
+        "select pg_logical_emit_message(true, 'outbox', 'hi')",
+    ]);
+    walden.once(&[]);
+    let events = walden.json_lines(&["changes", "--format", "debezium"]);
+    assert_eq!(pick(&events, &["op"]).concat().replace('"', ""), "cudcdtm");
+    assert_eq!(
+        events[0]["after"].to_string(),
+        r#"{"id":1,"d":2,"at":1000000,"at3":1000,"tz":"2027-01-02T07:00:00.500000Z","n":"1.50","b":"aGk=","a":[1],"big":"x"}"#
+    );
+    assert_eq!(
+        pick(&[events[1]["after"].clone()], &["tz", "big"]),
+        [r#""9999-12-31T23:59:59.999999Z" "__debezium_unavailable_value""#]
+    );
+    assert_eq!(
+        pick(&[events[1]["source"].clone()], &["connector", "db", "schema", "table", "seq", "raw"]),
+        [r#""postgresql" "postgres" "public" "t" 2 {"tz":"infinity"}"#]
+    );
+    let ids: Vec<_> = events[2..6]
+        .iter()
+        .map(|event| format!("{} {}", event["before"]["id"], event["after"]["id"]))
+        .collect();
+    assert_eq!(ids, ["1 null", "null 2", "2 null", "null null"]);
+    assert_eq!(pick(&[events[6]["message"].clone()], &["prefix", "content"]), [r#""outbox" "aGk=""#]);
+}

@@ -1,0 +1,285 @@
+//! DDL with nobody attending. Unless a test says otherwise, walden reads it all afterwards, as a nightly run would.
+
+use crate::harness::*;
+use crate::replay::assert_replays;
+
+const TABLE: &str =
+    "create table t (id int primary key, a int, b text); insert into t values (1, 10, 'x'), (2, 20, 'y')";
+
+#[test]
+fn adding_dropping_and_renaming_need_no_snapshot() {
+    let (postgres, walden) = archived(TABLE, &[]);
+    let steps = [
+        "alter table t add c date default 'infinity', add d int[] default '{1,2}'; update t set a = 11 where id = 1",
+        "alter table t alter c set default '2027-01-02', alter b type varchar; insert into t (id) values (3)",
+        "alter table t drop a; insert into t (id) values (4)",
+        "alter table t rename b to z; alter table t rename id to key; update t set z = 'new' where key = 2",
+    ];
+    assert_replays(&postgres, &walden, &["t"], &steps);
+    postgres.run("alter table t rename c to x; alter table t rename z to c; alter table t rename x to z");
+    let just_swapped = postgres.now();
+    assert_replays(&postgres, &walden, &["t"], &["delete from t where key = 3"]);
+    walden.assert_unknown("t", &just_swapped, "passed from one column to another");
+    postgres.each(&["alter table t add e timestamptz default now()", "alter table t rename to u"]);
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["u"]);
+    assert_eq!(walden.snapshot_count(), 1);
+    // In the files a column keeps its first name.
+    let rows = duckdb(&format!("select id, b, c::text as c from {} order by _seq", walden.glob("public.t")));
+    assert_eq!(pick(&rows, &["id", "b", "c"])[3], r#"2 "new" "9999-12-31""#);
+}
+
+#[test]
+fn a_name_that_is_used_again_is_another_column_or_table() {
+    let (postgres, walden) = archived(TABLE, &[]);
+    postgres.run("update t set a = 11");
+    for step in ["alter table t drop a", "alter table t add a text default 'again'", "update t set b = 'z'"] {
+        postgres.run(step);
+        walden.once(&[]);
+        walden.assert_equals_source(&postgres, &["t"]);
+    }
+    let rows = duckdb(&format!("select distinct a, a__2 from {} order by all", walden.glob("public.t")));
+    assert_eq!(pick(&rows, &["a", "a__2"]), ["11 null", r#"null "again""#]);
+
+    let (before, old) = (walden.end().to_string(), postgres.table("t"));
+    postgres.run("drop table t; create table t (k text primary key); insert into t values ('new')");
+    let between = postgres.now();
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["t"]);
+    assert_eq!(walden.export("t", &before), old);
+    walden.assert_unknown("t", &between, "public.t");
+    assert!(walden.path("archive/snapshots/public.t__2").exists());
+}
+
+#[test]
+fn swapped_tables_are_never_mistaken_for_each_other() {
+    let (postgres, walden) = archived(&format!("{TABLE}; create table u (like t including all)"), &[]);
+    postgres.run("alter table t rename to x; alter table u rename to t; alter table x rename to u");
+    let between = postgres.now();
+    postgres.run("insert into t values (3); delete from u where id = 1");
+    walden.once(&[]);
+    walden.assert_unknown("t", &between, "passed from one table to another");
+    walden.assert_equals_source(&postgres, &["t", "u"]);
+    assert_eq!(walden.snapshot_count(), 2);
+}
+
+#[test]
+fn harmless_rewrites_are_no_hole() {
+    let (postgres, walden) = archived(TABLE, &[]);
+    let steps = [
+        "vacuum full t",
+        "cluster t using t_pkey",
+        "reindex table concurrently t",
+        "alter table t replica identity full",
+        "update t set id = -id",
+        "truncate t",
+    ];
+    assert_replays(&postgres, &walden, &["t"], &steps);
+    assert_eq!(walden.snapshot_count(), 1);
+}
+
+#[test]
+fn what_the_stream_does_not_show_is_a_hole_that_heals() {
+    let schema = "create type mood as enum ('ok', 'sad'); create type pair as (x int); create domain moods as mood[];
+                  create table t (id int primary key, v int, m moods, p pair, last int); insert into t values (1, 2, '{sad}', row(3), 4)";
+    let (postgres, walden) = archived(schema, &[]);
+    for (ddl, reason) in [
+        ("alter table t alter v type int using v * 100", "it was rewritten"),
+        ("alter table t alter v type bigint", "it was rewritten"),
+        (
+            "alter table t drop last; alter table t add last int; update t set id = id + 1",
+            "dropped and added",
+        ),
+        ("alter table t add r float8 default random()", "it was rewritten"),
+        ("alter type mood rename value 'sad' to 'blue'", "enum or composite"),
+        ("alter type pair add attribute y int", "enum or composite"),
+        ("alter table t drop constraint t_pkey, add primary key (v)", "its key changed"),
+        (
+            "alter publication walden drop table t; update t set last = 5; alter publication walden add table t",
+            "not in the publication throughout",
+        ),
+        ("alter publication walden drop table t; update t set last = 6", "not in the publication throughout"),
+        (
+            "alter publication walden set (publish = 'insert'); update t set last = 7;
+          alter publication walden set (publish = 'insert, update, delete, truncate')",
+            "the publication was altered",
+        ),
+    ] {
+        let (before, rows) = (walden.end().to_string(), postgres.table("t"));
+        postgres.run(ddl);
+        let after = postgres.now();
+        postgres.run("update t set id = id + 1");
+        walden.once(&[]);
+        assert_eq!(walden.export("t", &before), rows, "{ddl}");
+        walden.assert_unknown("t", &after, reason);
+        walden.assert_equals_source(&postgres, &["t"]);
+        // Only a gap in the publication loses changes.
+        assert_eq!(
+            walden.outcome(&["changes", "--from", &before]).0,
+            Some(if ddl.contains("publication") { 3 } else { 0 }),
+            "{ddl}"
+        );
+        walden.ok(&["changes", "--from", &before, "--allow-holes"]);
+    }
+}
+
+#[test]
+fn a_running_walden_notices_a_column_that_was_replaced_by_its_twin() {
+    let (postgres, walden) = archived(TABLE, &[]);
+    let run = walden.start(&["--flush-interval", "1s"]);
+    postgres.run("update t set a = 0; alter table t drop b; alter table t add b text; update t set b = 'new' where id = 1");
+    eventually("the hole is healed", || walden.try_export("t", "latest") == Ok(postgres.table("t")));
+    run.terminate();
+    assert_eq!(walden.snapshot_count(), 2);
+}
+
+#[test]
+fn a_table_is_not_verified_while_ddl_holds_it() {
+    let (postgres, walden) = archived(&format!("{TABLE}; create table u (id int primary key)"), &[]);
+    let (before, holder) = (postgres.table("t"), postgres.session());
+    postgres.run("update t set a = 0");
+    holder.run("begin; lock t");
+    postgres.run("insert into u values (1)");
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["u"]);
+    assert_eq!(walden.export("t", "latest"), before);
+    walden.assert_unknown("t", &walden.end().to_string(), "verified only up to");
+    holder.run("commit");
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["t"]);
+}
+
+#[test]
+fn ddl_that_waits_for_a_standby_is_read_once_it_shows() {
+    let (postgres, walden) = archived(TABLE, &[]);
+    let run = walden.start(&["--flush-interval", "100ms"]);
+    postgres.each(&[
+        "alter system set synchronous_standby_names = 'absent'",
+        "select pg_reload_conf()",
+        "select pg_sleep(0.3)",
+    ]);
+    let session = postgres.session();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            session.run("alter table t drop a, add c int default 7; insert into t values (3, 'z', 8)")
+        });
+        eventually("the commit waits", || {
+            postgres.rows("select from pg_stat_activity where wait_event = 'SyncRep'").len() == 1
+        });
+        postgres.each(&[
+            "select pg_sleep(1)",
+            "alter system reset synchronous_standby_names",
+            "select pg_reload_conf()",
+        ]);
+    });
+    eventually("it is archived", || walden.try_export("t", "latest") == Ok(postgres.table("t")));
+    run.terminate();
+    assert_eq!(walden.snapshot_count(), 1);
+}
+
+const PARTITIONED: &str = "
+    create table t (id int, at int, v text, primary key (id, at)) partition by list (at);
+    create table t1 partition of t for values in (1);
+    create table t2 (gone int, v text, at int not null, id int not null); alter table t2 drop gone;
+    alter table t attach partition t2 for values in (2);
+    insert into t values (1, 1, 'a'), (2, 2, 'b')";
+
+#[test]
+fn a_partitioned_table_is_followed_leaf_by_leaf() {
+    let (postgres, walden) = archived(PARTITIONED, &[]);
+    let steps = ["update t set at = 3 - at", "truncate t1", "insert into t values (5, 1, 'c')"];
+    assert_replays(&postgres, &walden, &["t"], &steps);
+    let steps = [
+        "alter table t add n int default 7; insert into t values (3, 1, 'c', 8)",
+        "alter table t rename v to w; update t2 set w = 'd'",
+    ];
+    assert_replays(&postgres, &walden, &["t"], &steps);
+    assert_eq!(walden.snapshot_count(), 2);
+
+    postgres.each(&[
+        "create table t3 partition of t for values in (3)",
+        "insert into t values (4, 3, 'e')",
+        "drop table t1",
+    ]);
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["t"]);
+    assert_eq!(walden.snapshot_count(), 3);
+    assert_eq!(
+        pick(&walden.changes(&["--table", "t"]), &["_table", "_partition", "id"]).pop().unwrap(),
+        r#""public.t" "public.t3" 4"#
+    );
+}
+
+#[test]
+fn partitions_that_come_and_go_unseen_are_holes() {
+    let (postgres, walden) = archived(PARTITIONED, &[]);
+    for (first, second, reason) in [
+        (
+            "alter table t detach partition t2",
+            "alter table t attach partition t2 for values in (2)",
+            "detached and attached again",
+        ),
+        (
+            "create table t3 partition of t for values in (3); insert into t values (3, 3)",
+            "drop table t3",
+            "may have been a partition",
+        ),
+        ("alter table t detach partition t2", "update t2 set v = 'alone'", "attached or detached"),
+        (
+            "alter table t attach partition t2 for values in (2)",
+            "update t set v = 'together'",
+            "attached or detached",
+        ),
+    ] {
+        postgres.run(first);
+        let between = postgres.now();
+        postgres.run(second);
+        walden.once(&[]);
+        walden.assert_unknown("t", &between, reason);
+        walden.ok(&["verify", "--source", &postgres.url()]);
+        walden.assert_equals_source(&postgres, &["t"]);
+    }
+}
+
+#[test]
+fn a_table_that_was_unlogged_for_a_while_is_a_hole() {
+    let (postgres, walden) = archived(
+        &format!("{TABLE}; create publication everything for all tables"),
+        &["--publication", "everything"],
+    );
+    postgres.each(&[
+        "alter table t set unlogged",
+        "update t set a = 0",
+        "alter table t set logged",
+        "create table u as select 1 as one",
+    ]);
+    let after = postgres.now();
+    walden.once(&[]);
+    walden.assert_unknown("t", &after, "does not name it");
+    walden.assert_equals_source(&postgres, &["t", "u"]);
+}
+
+#[test]
+fn stored_generated_columns_are_archived_and_virtual_ones_are_not() {
+    let schema = "create table t (a int, id int generated always as (a + 1) stored primary key, v int generated always as (a) virtual);
+                  insert into t values (1)";
+    let (postgres, walden) = archived(schema, &[]);
+    postgres.run("insert into t values (5); update t set a = a * 10");
+    walden.once(&[]);
+    assert_eq!(walden.export("t", "latest"), postgres.table("(select a, id from t)"));
+}
+
+#[test]
+fn sequence_values_are_recorded() {
+    let (postgres, walden) =
+        archived("create table t (id serial primary key); create sequence alone start 100", &[]);
+    postgres.run("insert into t select from generate_series(1, 7); select nextval('alone')");
+    walden.once(&[]);
+    let sequences = walden.manifests().pop().unwrap()["sequences"].as_array().unwrap().clone();
+    let mut values: Vec<_> = sequences
+        .iter()
+        .map(|it| format!("{} {} {}", it["name"]["name"], it["owner"][1], it["last_value"]))
+        .collect();
+    values.sort();
+    assert_eq!(values, [r#""alone" null 100"#, r#""t_id_seq" 1 7"#]);
+}

@@ -1,0 +1,204 @@
+//! Snapshots: consistent under load, kept through crashes, and never in the application's way.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+
+use crate::crashes::assert_no_leftovers;
+use crate::harness::*;
+use crate::stream::LARGE;
+
+#[test]
+fn a_first_run_under_pgbench_balances_at_every_point() {
+    let postgres = Postgres::start(&[]);
+    postgres.initialize_pgbench();
+    let (walden, pgbench) = (Walden::new(&postgres), postgres.pgbench(300));
+    let run = walden.start(&["--keyless", "full", "--flush-interval", "300ms"]);
+    eventually("every table has its snapshot", || walden.snapshot_count() == 4);
+    let mut points = Vec::new();
+    for round in 0..8 {
+        points.extend([postgres.now(), postgres.value("select clock_timestamp() from pg_sleep(0.1)")]);
+        if round == 4 {
+            assert_eq!(
+                walden.json(&["snapshot", "--table", "pgbench_accounts"])["snapshots"][0]["rows"],
+                100_000
+            );
+            walden.ok(&["verify", "--source", &postgres.url()]);
+        }
+    }
+    run.terminate();
+    walden.once(&[]);
+    postgres.stop_pgbench(pgbench);
+
+    let mut totals = std::collections::BTreeSet::new();
+    for point in points.iter().map(String::as_str).chain(["latest"]) {
+        walden.ok(&["export", "--at", point, "--output", "out"]);
+        let sum = |(table, column)| {
+            format!(
+                "select sum({column}) as total from '{}/public.pgbench_{table}.parquet'",
+                walden.path("out").display()
+            )
+        };
+        let sums = [
+            ("accounts", "abalance"),
+            ("tellers", "tbalance"),
+            ("branches", "bbalance"),
+            ("history", "delta"),
+        ]
+        .map(sum);
+        let distinct = pick(&duckdb(&sums.join(" union ")), &["total"]);
+        assert_eq!(distinct.len(), 1, "at {point}: {distinct:?}");
+        totals.extend(distinct);
+    }
+    assert!(totals.len() > 8);
+    let first = walden
+        .manifests()
+        .iter()
+        .flat_map(|it| it["tables"].as_array().cloned().unwrap_or_default())
+        .filter_map(|it| it["snapshots"][0]["position"].as_str().map(String::from))
+        .take(4)
+        .collect::<Vec<_>>();
+    assert!(first.iter().all(|position| *position == first[0]), "{first:?}");
+}
+
+/// Snapshots of `slow` take a while, under a publication whose filter keeps the server busy.
+fn with_a_slow_table() -> (Postgres, Walden) {
+    let schema = "create table fast (id int primary key); insert into fast values (1);
+                  create table slow (id int primary key); insert into slow select generate_series(1, 400);
+                  create publication p for table fast, slow where (md5(repeat('x', 3000000 + id)) <> '')";
+    let (postgres, walden) = database(schema);
+    (postgres, walden.with("WALDEN_PUBLICATION", "p").with("WALDEN_FLUSH_INTERVAL", "100ms"))
+}
+
+fn is_copying_slow(postgres: &Postgres) -> bool {
+    postgres.rows("select from pg_stat_activity where query like 'copy%slow%' and state = 'active'").len()
+        == 1
+}
+
+#[test]
+fn a_crash_keeps_the_finished_tables_and_doubles_nothing() {
+    let (postgres, walden) = with_a_slow_table();
+    let holder = postgres.session();
+    // Takes effect at the snapshot's next attempt, so that `slow` cannot finish before the kill.
+    let run = walden.start(&[]);
+    eventually("the copy has begun", || is_copying_slow(&postgres));
+    holder.run("begin; lock slow");
+    eventually("one table is done", || walden.snapshot_count() == 1);
+    run.signal(Signal::SIGKILL);
+    holder.run("commit");
+    let stray = walden.path("archive/snapshots/public.slow/1-2");
+    std::fs::create_dir_all(&stray).unwrap();
+    std::fs::write(stray.join("part-00000.parquet#1"), "cut short").unwrap();
+    walden.assert_unknown("slow", "latest", "");
+    walden.once(&[]);
+    assert_eq!(walden.snapshot_count(), 2);
+    walden.assert_equals_source(&postgres, &["fast", "slow"]);
+    assert_no_leftovers(&walden);
+}
+
+#[test]
+fn our_locks_yield_to_the_applications_ddl() {
+    for ddl in [
+        "alter table slow add note text default 'n'",
+        "truncate slow; insert into slow values (-1)",
+        "alter table slow rename id to key",
+    ] {
+        let (postgres, walden) = with_a_slow_table();
+        let mut run = walden.spawn(&["run", "--once"]);
+        eventually("the copy has begun", || is_copying_slow(&postgres));
+        let started = Instant::now();
+        postgres.run(ddl);
+        assert!(started.elapsed() < Duration::from_secs(3), "{:?}", started.elapsed());
+        assert_eq!(run.exit_code(), Some(0));
+        assert!(walden.log().contains("gave way"));
+        walden.assert_equals_source(&postgres, &["slow"]);
+        assert_no_leftovers(&walden);
+    }
+}
+
+#[test]
+fn a_large_table_is_copied_in_ranges_that_meet() {
+    let (postgres, walden) = archived(
+        "create table t as select n as id, repeat('x', 300) as v from generate_series(1, 100000) n; alter table t add primary key (id)",
+        &[],
+    );
+    assert!(walden.files_under("snapshots").len() >= 4);
+    let counts = duckdb(&format!(
+        "select count(*) as rows, count(distinct id) as ids from '{}'",
+        walden.path("archive/snapshots/*/*/*.parquet").display()
+    ));
+    assert_eq!(pick(&counts, &["rows", "ids"]), ["100000 100000"]);
+    assert_eq!(postgres.value("select string_agg(slot_name, ',') from pg_replication_slots"), "walden");
+}
+
+#[test]
+fn a_table_that_appears_later_is_published_and_copied() {
+    let (postgres, walden) = archived("create table t (id int primary key)", &[]);
+    let (start, run) = (walden.end().to_string(), walden.start(&["--flush-interval", "200ms"]));
+    let writer = postgres.session();
+    run.signal(Signal::SIGSTOP);
+    postgres.run("create table late (id int primary key); insert into late values (1)");
+    writer.run("begin; insert into late values (2)");
+    run.signal(Signal::SIGCONT);
+    eventually("it is published", || postgres.rows("select from pg_publication_rel").len() == 2);
+    writer.run("insert into late values (3); commit");
+    eventually("it is copied", || walden.try_export("late", "latest") == Ok(postgres.table("late")));
+    let settled = postgres.now();
+    postgres.run("insert into late values (4)");
+    run.terminate();
+    walden.once(&[]);
+    walden.fails(
+        3,
+        &["changes", "--from", &start],
+        &["changes of public.late are missing", "not yet captured", "--allow-holes"],
+    );
+    assert_eq!(pick(&walden.changes(&["--from", &settled]), &["id"]), ["4"]);
+    assert_eq!(walden.changes(&[]).last().unwrap()["id"], 4);
+}
+
+#[test]
+fn without_snapshots_state_is_unknown_until_one_is_asked_for() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key); create table u (id int primary key); insert into t values (1)",
+        &["--no-snapshot"],
+    );
+    walden.once(&[]);
+    walden.assert_unknown("t", "latest", "`walden snapshot` makes it known");
+    walden.ok(&["snapshot", "--table", "t"]);
+    walden.assert_equals_source(&postgres, &["t"]);
+    walden.assert_unknown("u", "latest", "no snapshot");
+    walden.fails(3, &["export", "--output", "out"], &["public.u"]);
+    assert!(!walden.path("out").exists());
+}
+
+#[test]
+fn snapshots_match_the_publications_columns_and_filters() {
+    let schema = format!(
+        "create table narrow (id int primary key, shown text, hidden text); insert into narrow values (1, 'a', 'secret');
+         create table whole (id int primary key, big text); alter table whole replica identity full; create table keyed (like whole including all);
+         insert into whole values (1, {LARGE}), (20, 'b'); insert into keyed table whole;
+         create publication p for table narrow (id, shown), whole where (id > 10), keyed where (id > 10)"
+    );
+    let (postgres, walden) = archived(&schema, &["--publication", "p"]);
+    postgres.run("insert into narrow values (2, 'b', 'secret'); update whole set id = 22 - id; update keyed set id = 22 - id");
+    let after = postgres.now();
+    walden.once(&[]);
+    assert_eq!(walden.export("narrow", "latest"), postgres.table("(select id, shown from narrow)"));
+    assert_eq!(walden.export("whole", &after), postgres.table("whole where id > 10"));
+    // The row came in with nothing to take its large value from.
+    walden.assert_unknown("keyed", &after, "filters need REPLICA IDENTITY FULL");
+    assert_eq!(walden.export("keyed", "latest"), postgres.table("keyed where id > 10"));
+}
+
+#[test]
+fn a_publication_that_leaves_out_operations_gives_changes_but_no_state() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key); create publication p for table t with (publish = 'insert')",
+        &["--publication", "p"],
+    );
+    postgres.each(&["insert into t values (1)", "delete from t"]);
+    walden.once(&[]);
+    assert_eq!(walden.changes(&[]).len(), 1);
+    walden.assert_unknown("t", "latest", "leaves out some of insert, update, delete and truncate");
+    walden.fails(3, &["snapshot", "--table", "t"], &["could not be kept current"]);
+}
