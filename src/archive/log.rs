@@ -10,7 +10,7 @@ use super::{Store, checkpoint};
 use crate::error::{Error, Result};
 use crate::manifest::{self, DataFile, Manifest, Progress, Segment, State, TableId, paths};
 use crate::model::Position;
-use crate::runtime::block_on;
+use crate::runtime::{block_on, spawn};
 
 #[derive(Clone)]
 pub struct Archive {
@@ -164,7 +164,30 @@ impl Archive {
 
     /// A file's content, checked against its checksum.
     pub fn fetch(&self, file: &DataFile) -> Result<Bytes> {
-        let bytes = block_on(self.store.get(&file.path))?.ok_or_else(|| missing(&self.store, &file.path))?;
+        self.checked(file, block_on(self.store.get(&file.path))?)
+    }
+
+    /// [`Archive::fetch`] for each file in turn, with about `memory` bytes of the next on their way.
+    pub fn fetch_ahead<'a>(
+        &'a self,
+        files: &'a [DataFile],
+        memory: usize,
+    ) -> impl Iterator<Item = Result<Bytes>> {
+        let largest = files.iter().map(|file| file.size as usize).max().unwrap_or_default();
+        let download = |file: &DataFile| {
+            let (store, path) = (self.store.clone(), file.path.clone());
+            spawn(async move { store.get(&path).await })
+        };
+        let mut downloads =
+            stream::iter(files).map(download).buffered((memory / largest.max(1)).clamp(1, CONCURRENCY));
+        files.iter().map_while(move |file| {
+            let found = block_on(downloads.next())?.map_err(Error::transient).flatten();
+            Some(found.and_then(|found| self.checked(file, found)))
+        })
+    }
+
+    fn checked(&self, file: &DataFile, found: Option<Bytes>) -> Result<Bytes> {
+        let bytes = found.ok_or_else(|| missing(&self.store, &file.path))?;
         if bytes.len() as u64 != file.size || manifest::checksum(&bytes) != file.checksum {
             return Err(Error::needs_person(format_args!(
                 "{} is damaged: it does not match its checksum; restore it from a backup",

@@ -43,6 +43,11 @@ impl Store {
     /// Touches nothing: a missing folder is made by the first write.
     pub fn open(location: &str) -> Result<Store> {
         let location = location.trim();
+        if location.contains("password=") {
+            return Err(Error::settings(
+                "--archive looks like a connection string; that belongs in --source",
+            ));
+        }
         // No shell expands this in a variable or a settings file.
         if let Some((below, home)) = location.strip_prefix("~/").zip(std::env::home_dir()) {
             return Self::in_folder(&home.join(below));

@@ -38,6 +38,7 @@ impl Choices {
             owns_slot: true,
             tables: self.tables.clone(),
             exclude: self.exclude.clone(),
+            excluded_partitions: Default::default(),
             exclude_columns: self.exclude_columns.clone(),
             column_types: self.column_types.clone(),
             keyless: self.keyless.unwrap_or_default(),

@@ -14,7 +14,7 @@ use super::timing::Waiting;
 use super::transactions::Transactions;
 use super::{Settings, Shared};
 use crate::error::{Error, Result};
-use crate::manifest::{Content, Progress, Sequence, State, Tables};
+use crate::manifest::{Capture, Content, Progress, Sequence, State, Tables};
 use crate::model::{Lsn, Time};
 use crate::postgres::server::{self, WalEnd};
 use crate::postgres::{Chunk, catalog, slot};
@@ -49,6 +49,7 @@ pub(super) struct Decoder<'a> {
     /// As of the last cut.
     recorded: Progress,
     recorded_tables: Tables,
+    recorded_capture: Option<Capture>,
     recorded_sequences: HashMap<u32, Sequence>,
     /// Readings of the source's clock that the stream has yet to pass.
     marks: VecDeque<WalEnd>,
@@ -80,6 +81,7 @@ impl<'a> Decoder<'a> {
             backlog_end: start.inserted,
             recorded,
             recorded_tables: state.tables.clone(),
+            recorded_capture: state.capture.clone(),
             recorded_sequences: state.sequences.clone().into_iter().collect(),
             marks: [start].into(),
             complete_through: recorded.complete_through,
@@ -107,10 +109,10 @@ impl<'a> Decoder<'a> {
             };
         };
         drop(inbox);
-        let clean = self.snapshots.stop();
+        self.snapshots.stop();
         if self.stream.is_past_archived() {
             self.check_if_possible()?;
-            self.cut(clean && self.stream.changes.tracker.verified == self.stream.position)?;
+            self.cut(self.stream.changes.tracker.verified == self.stream.position)?;
         }
         outcome
     }
@@ -241,6 +243,9 @@ impl<'a> Decoder<'a> {
             .collect();
         self.recorded_tables.extend(tables.iter().map(|table| (table.id, tracker.tables[&table.id].clone())));
 
+        let capture = Some(tracker.capture.clone())
+            .filter(|now| self.recorded_capture.replace(now.clone()).as_ref() != Some(now));
+
         let oids: Vec<_> = tracker.tables.values().map(|table| table.oid).collect();
         // Without the source, the values before stand.
         let mut sequences = catalog::sequences(&tracker.sql, &oids).unwrap_or_default();
@@ -257,6 +262,7 @@ impl<'a> Decoder<'a> {
         let transactions = std::mem::take(digest);
         let content = Content {
             after: Some(self.recorded),
+            capture,
             transactions,
             tables,
             added,

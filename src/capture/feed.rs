@@ -33,14 +33,17 @@ pub(super) fn run(
     shared: &Shared,
     mut is_behind: impl FnMut() -> bool,
 ) -> Result<Ending> {
-    let (mut ending, mut flushed_for_shutdown, mut listening) = (Ending::Finished, false, true);
+    let (mut ending, mut flushed_for_shutdown, mut deaf_since) = (Ending::Finished, false, None::<Instant>);
     loop {
         let finished = shared.finished.load(Relaxed);
         acknowledge(stream, shared)?;
         if finished {
             return Ok(ending);
         }
-        if !listening {
+        if let Some(since) = deaf_since {
+            if since.elapsed() > LONGEST_STALL {
+                return Err(stalled());
+            }
             std::thread::sleep(REST);
             continue;
         }
@@ -60,7 +63,8 @@ pub(super) fn run(
         };
         if let Some(input) = input {
             let last = matches!(input, Input::Stop);
-            listening = deliver(inbox, input, shared, || acknowledge(stream, shared))? && !last;
+            let delivered = deliver(inbox, input, shared, || acknowledge(stream, shared))?;
+            deaf_since = (last || !delivered).then(Instant::now);
         }
     }
 }
@@ -90,10 +94,12 @@ fn deliver(
         if heartbeat != last_sign_of_life.0 {
             last_sign_of_life = (heartbeat, Instant::now());
         } else if last_sign_of_life.1.elapsed() > LONGEST_STALL {
-            return Err(Error::transient(
-                "the store has taken nothing for a minute, so walden let go of the source",
-            ));
+            return Err(stalled());
         }
         std::thread::sleep(REST);
     }
+}
+
+fn stalled() -> Error {
+    Error::transient("the store has taken nothing for a minute, so walden let go of the source")
 }

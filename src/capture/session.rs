@@ -35,7 +35,7 @@ const BEHIND_FOR: Duration = Duration::from_secs(5);
 
 pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Archive, Ending)> {
     let Ready { wire, slot_name, slot, mut writer, mut tracker, progress } = ready;
-    tracker.apply_column_choices(progress.position.at(Lsn(progress.position.lsn.0 + 1)))?;
+    tracker.apply_column_choices(progress.position.just_after())?;
     if settings.once && tracker.reading().after.bytes_since(slot.restart) >= settings.windows.least_backlog {
         server::mark_restart_point(&tracker.sql)?;
     }

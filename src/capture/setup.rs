@@ -52,6 +52,11 @@ pub(super) fn prepare(settings: &Settings) -> Result<Ready> {
         let slot = require_same_history(&archive, &mut wire, &identity, slot, &reading)?;
         require_publication(&reading, &capture)?;
         let writer = Writer::claim(archive, identity, capture.clone())?;
+        if writer.archive().state().progress != Some(progress) {
+            // The predecessor got one more manifest in before the claim, and can get in no other.
+            drop((wire, sql));
+            return prepare(settings);
+        }
         let tracker =
             Tracker::new(sql, capture, writer.archive().state().tables.clone(), progress, reading, true)?;
         return Ok(Ready { wire, slot_name, slot, writer, tracker, progress });
@@ -261,18 +266,7 @@ fn require_publishable(sql: &Sql, reading: &Reading, capture: &Capture, has_slot
             faults
                 .push(format!("there is no publication {name}; {hint}Create it, or leave --publication out"));
         }
-        Some(found)
-            if found.via_root
-                && reading
-                    .leaves()
-                    .any(|(leaf, facts)| !facts.routes.is_empty() && leaf.root() != leaf.oid) =>
-        {
-            faults.push(format!(
-                "publication {name} has publish_via_partition_root, which hides the truncation of a partition; \
-                 use one without it"
-            ));
-        }
-        Some(_) => {}
+        Some(_) => require_publication(reading, capture)?,
     }
     let copied = reading.leaves().filter(|(leaf, facts)| {
         let published =

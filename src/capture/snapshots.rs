@@ -13,7 +13,7 @@ use super::Settings;
 use super::tracker::{Place, Tracker};
 use crate::archive::Store;
 use crate::error::{Error, Failure, Result};
-use crate::manifest::{DataFile, JobId, Leaf, Snapshot, Table, TableId, paths};
+use crate::manifest::{Attribute, DataFile, JobId, Leaf, Snapshot, Table, TableId, paths};
 use crate::model::{Lsn, Position};
 use crate::postgres::{ExportedSnapshot, Source, server};
 use crate::runtime::block_on;
@@ -55,6 +55,12 @@ struct Round {
     cancel: Arc<AtomicBool>,
 }
 
+impl Drop for Round {
+    fn drop(&mut self) {
+        self.cancel.store(true, Relaxed);
+    }
+}
+
 enum Event {
     Exported(Arc<ExportedSnapshot>, Sender<Vec<LeafCopy>>),
     Copied(TableId, Snapshot, Vec<DataFile>),
@@ -88,7 +94,12 @@ impl Snapshots {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.round.is_some() || (self.fruitless > 0 && Instant::now() < self.next_round)
+        self.round.is_some()
+            || (self.fruitless > 0 && !self.has_given_up() && Instant::now() < self.next_round)
+    }
+
+    fn has_given_up(&self) -> bool {
+        self.once && (self.fruitless >= FRUITLESS_ROUNDS || self.rounds > MOST_ROUNDS)
     }
 
     pub fn has_finished(&self) -> bool {
@@ -103,9 +114,8 @@ impl Snapshots {
         !self.littered && self.round.is_none() && self.finished.is_empty()
     }
 
-    /// Returns whether no round had to be cut short.
-    pub fn stop(&mut self) -> bool {
-        self.round.as_ref().inspect(|round| round.cancel.store(true, Relaxed)).is_none()
+    pub fn stop(&mut self) {
+        self.littered |= self.round.take().is_some();
     }
 
     fn due<'a>(
@@ -131,7 +141,7 @@ impl Snapshots {
         let due = self.due(tracker, requests).next().map(|(_, leaf)| leaf.name.clone());
         self.rounds += 1;
         match due {
-            Some(name) if self.rounds > MOST_ROUNDS || self.fruitless >= FRUITLESS_ROUNDS => {
+            Some(name) if self.has_given_up() => {
                 let cause = self
                     .last_error
                     .take()
@@ -161,7 +171,7 @@ impl Snapshots {
     /// Returns whether a check of the catalog would help.
     pub fn tend(&mut self, tracker: &mut Tracker, position: Position, requests: Requests) -> Result<bool> {
         let Some(mut round) = self.round.take() else {
-            if !self.has_finished() && Instant::now() >= self.next_round {
+            if !self.has_finished() && !self.has_given_up() && Instant::now() >= self.next_round {
                 let due = self.due(tracker, &requests).filter(|(_, leaf)| tracker.is_settled(leaf));
                 let (places, oids): (Vec<_>, Vec<_>) =
                     due.map(|(table, leaf)| ((table.id, leaf.id), leaf.oid)).unzip();
@@ -199,6 +209,7 @@ impl Snapshots {
     }
 
     fn end_round(&mut self, round: &Round, result: Result<()>) -> Result<bool> {
+        self.rounds += 1;
         if round.places.is_empty() {
             (self.fruitless, self.last_error) = (0, None);
             return Ok(false);
@@ -227,8 +238,12 @@ impl Snapshots {
         std::thread::spawn(move || {
             let copy = || {
                 let oids: std::collections::HashSet<_> = oids.into_iter().collect();
-                let exported =
-                    Arc::new(ExportedSnapshot::take(&source, &publication, &|oid, _| oids.contains(&oid))?);
+                let exported = Arc::new(ExportedSnapshot::take(
+                    &source,
+                    &publication,
+                    &|oid, _| oids.contains(&oid),
+                    &copier.cancel,
+                )?);
                 let (reply, plan) = channel();
                 let _ = sender.send(Event::Exported(exported.clone(), reply));
                 let copied =
@@ -257,8 +272,10 @@ impl Snapshots {
         let (table, at) = (&tracker.tables[&table], position.at(exported.lsn));
         let (leaf, schema) = (table.leaf(leaf), table.schemas.last().filter(|schema| schema.since <= at));
         let then = exported.reading.relations.get(&leaf.oid).and_then(|relation| relation.facts.as_ref());
-        let agrees =
-            then.zip(leaf.facts.as_ref()).is_some_and(|(then, known)| then.attributes == known.attributes);
+        let version = |it: &Attribute| (it.xmin, it.sent, it.type_version.clone());
+        let agrees = then.zip(leaf.facts.as_ref()).is_some_and(|(then, known)| {
+            then.attributes.iter().map(version).eq(known.attributes.iter().map(version))
+        });
         let Some(schema) = schema.filter(|_| agrees && tracker.is_settled(leaf)) else { return Ok(None) };
         self.serial += 1;
         let id = paths::snapshot_id(self.job, self.serial);

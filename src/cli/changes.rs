@@ -38,7 +38,8 @@ pub(super) struct Changes {
 
 impl Changes {
     pub fn execute(self) -> Result<()> {
-        if self.format == Format::Parquet && self.output.is_none() {
+        let folder = self.output.as_ref().filter(|path| *path != output::STDOUT);
+        if self.format == Format::Parquet && folder.is_none() {
             return Err(Error::settings(
                 "Parquet is written to a file for each table; pass --output with a folder",
             ));
@@ -51,16 +52,17 @@ impl Changes {
             Format::Debezium => output::write_debezium(changes, database, memory, out),
             Format::Parquet => output::write_change_parquet(changes, memory, out),
         };
-        let Some(folder) = &self.output else { return write(&changes, &mut std::io::stdout()).map(drop) };
+        let Some(folder) = folder else { return write(&changes, &mut std::io::stdout()).map(drop) };
         let extension = if self.format == Format::Parquet { "parquet" } else { "jsonl" };
-        let (mut files, mut lines) = (Vec::new(), Vec::new());
+        let (mut written, mut files, mut lines) = (output::OutputFiles::default(), Vec::new(), Vec::new());
         for chosen in &changes.tables {
             // A table without changes gets an empty file, so that none from an earlier range stays.
             let path = folder.join(format!("{}.{extension}", chosen.table.folder));
-            let count = output::create(&path, |file| write(&changes.of_table(*chosen), file))?;
+            let count = written.write(&path, |file| write(&changes.of_table(*chosen), file))?;
             lines.push(format!("{}: {}", path.display(), counted(count, "change")));
             files.push(json!({"table": chosen.schema.name.to_string(), "path": path.to_string_lossy(), "changes": count}));
         }
+        written.finish()?;
         self.common.report(
             &json!({"from": changes.from.position, "to": changes.to.position, "files": files}),
             || lines.join("\n"),

@@ -10,7 +10,7 @@ use super::options::{Common, Memory, Tables};
 use super::terminal::{counted, say};
 use crate::error::{Error, Result};
 use crate::manifest::paths;
-use crate::model::Point;
+use crate::model::{Point, Seq};
 use crate::replay::output::{self, TableFormat};
 use crate::replay::{Chosen, plan};
 
@@ -37,15 +37,25 @@ impl Export {
     pub fn execute(self) -> Result<()> {
         let archive = self.common.open()?;
         let (moment, chosen) = self.tables.selection().state_at(&archive, self.at)?;
-        say(format_args!("as of {moment}"));
+        say(format_args!(
+            "as of {moment}{}",
+            if matches!(self.at, Point::Seq(Seq(1..))) {
+                ", where that change's transaction ends"
+            } else {
+                ""
+            }
+        ));
         // Every table is planned before any is written, so that a refusal leaves nothing behind.
         let plans = plan::state(&archive, &chosen, moment)?.into_iter().collect::<Result<Vec<_>>>()?;
-        chosen.iter().filter_map(|chosen| plan::doubt_about_columns(chosen, moment)).for_each(say);
+        let notes: Vec<_> =
+            chosen.iter().filter_map(|chosen| plan::doubt_about_columns(chosen, moment)).collect();
+        notes.iter().for_each(say);
         let single = format_of_file(&self.output);
         if single.is_some() {
             only_table(&chosen)?;
         }
         let (mut taken, mut tables, mut lines) = (HashSet::new(), Vec::new(), Vec::new());
+        let mut files = output::OutputFiles::default();
         for (chosen, plans) in chosen.iter().zip(plans) {
             let (name, format) = (
                 paths::table_folder(&chosen.schema.name, |name| taken.contains(name)),
@@ -57,16 +67,19 @@ impl Export {
             } else {
                 self.output.join(format!("{name}.{}", format.extension()))
             };
-            let rows = output::create(&path, |out| {
+            let rows = files.write(&path, |out| {
                 output::write_table(&archive, chosen.schema, &plans, self.memory.memory, format, out)
             })?;
             lines.push(format!("{}: {}", path.display(), counted(rows, "row")));
             tables.push(json!({"table": chosen.schema.name.to_string(), "path": path.to_string_lossy(), "rows": rows}));
         }
+        files.finish()?;
         if self.output == Path::new(output::STDOUT) {
             return Ok(());
         }
-        self.common.report(&json!({"position": moment.position, "tables": tables}), || lines.join("\n"))
+        self.common.report(&json!({"position": moment.position, "tables": tables, "notes": notes}), || {
+            lines.join("\n")
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use super::export::{format_of_file, only_table};
 use super::options::{Common, Memory, Range, Tables};
 use super::terminal::{counted, say};
 use crate::error::{Error, Result};
-use crate::replay::{self, Moment, output};
+use crate::replay::{self, Moment, output, plan};
 
 #[derive(Args)]
 pub(super) struct History {
@@ -40,9 +40,12 @@ impl History {
             .transpose()?;
         let history = replay::History::plan(&archive, &chosen, from, to, self.range.allow_holes)?;
         say(format_args!("from {} up to {to}", history.start));
-        let versions = output::create(&self.output, |out| {
-            output::write_history(&archive, chosen.schema, &history, self.memory.memory, format, out)
+        plan::doubt_about_columns(&chosen, to).inspect(|note| say(note));
+        let mut file = output::OutputFiles::default();
+        let versions = file.write(&self.output, |out| {
+            output::write_history(&archive, &history, self.memory.memory, format, out)
         })?;
+        file.finish()?;
         if self.output == Path::new(output::STDOUT) {
             return Ok(());
         }

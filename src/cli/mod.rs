@@ -87,6 +87,14 @@ fn usage(error: clap::Error) -> Error {
         (argument.contains("://") && argument.contains('@')) || argument.contains("password")
     };
     let arguments = std::env::args_os().map(|argument| argument.to_string_lossy().into_owned());
+    // It shows `--flag=value` in two parts.
+    let arguments = arguments.map(|argument| {
+        argument
+            .split_once('=')
+            .filter(|_| argument.starts_with('-'))
+            .map_or(&*argument, |(_, value)| value)
+            .to_string()
+    });
     let message =
         arguments.filter(secret).fold(error.to_string(), |message, argument| message.replace(&argument, "…"));
     Error::settings(message.trim_start_matches("error: ").trim_end())

@@ -102,6 +102,9 @@ impl Range {
             "after {} (seq:{}) up to {} (seq:{})",
             changes.from, changes.after, changes.to, changes.through
         ));
+        changes
+            .cut_short()
+            .for_each(|hole| terminal::say(format_args!("changes are missing {}", hole.describe())));
         Ok(changes)
     }
 }

@@ -76,8 +76,9 @@ fn refuse_mistyped_variables(known: &BTreeMap<String, &Arg>) -> Result<()> {
     let names = std::env::vars_os().map(|(name, _)| name).filter_map(|name| OsString::into_string(name).ok());
     for name in names.filter(|name| name.starts_with("WALDEN_") && *name != variable("config")) {
         let closest = nearest(&name, known.keys().map(|key| variable(key)));
-        if let Some(meant) = closest.filter(|meant| *meant != name && strsim::osa_distance(meant, &name) <= 2)
-        {
+        if let Some(meant) = closest.filter(|meant| {
+            *meant != name && strsim::osa_distance(meant, &name) <= (meant.len() - "WALDEN_".len()) / 4
+        }) {
             return Err(Error::settings(format_args!("there is no setting {name}; did you mean {meant}?")));
         }
     }

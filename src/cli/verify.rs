@@ -8,8 +8,7 @@ use super::terminal::{counted, with_progress};
 use crate::archive::Archive;
 use crate::capture;
 use crate::error::{Error, Result};
-use crate::maintain::{self, TableVerdict};
-use crate::model::Position;
+use crate::maintain::{self, SourceReport, TableVerdict};
 use crate::postgres::ExportedSnapshot;
 use crate::snapshot::Copier;
 
@@ -17,7 +16,7 @@ const DIFFERENCES_SHOWN: usize = 20;
 
 #[derive(Args)]
 pub(super) struct Verify {
-    /// Also compare every row with this database. Only the flag does this, not the variable or the file
+    /// Also compare every row of the chosen tables with this database. Only the flag does this, not the variable or the file
     #[arg(long, value_name = "URL")]
     source: Option<String>,
     #[command(flatten)]
@@ -31,16 +30,15 @@ pub(super) struct Verify {
 impl Verify {
     pub fn execute(self, against_source: bool) -> Result<()> {
         let archive = self.common.open()?;
-        let integrity = maintain::check_integrity(&archive)?;
+        let integrity = maintain::check_integrity(&archive, self.reading.memory.memory)?;
         let compared =
             (against_source && integrity.problems.is_empty()).then(|| self.compare(&archive)).transpose()?;
-        let (position, verdicts) =
-            compared.map_or((None, Vec::new()), |(position, verdicts)| (Some(position), verdicts));
+        let verdicts = compared.as_ref().map_or(&[][..], |compared| &compared.tables);
         let failed = verdicts
             .iter()
             .filter(|it| it.unknown.is_some() || it.more || !it.differences.is_empty())
             .count();
-        let result = json!({"ok": integrity.problems.is_empty() && failed == 0, "archive": integrity, "position": position, "tables": verdicts});
+        let result = json!({"ok": integrity.problems.is_empty() && failed == 0, "archive": integrity, "source": compared});
         self.common.report(&result, || {
             let counts = [
                 (integrity.manifests, "manifest"),
@@ -50,8 +48,13 @@ impl Verify {
             ];
             let mut lines = integrity.problems.clone();
             lines.push(format!("checked {}", counts.map(|(count, noun)| counted(count, noun)).join(", ")));
-            lines.extend(position.map(|position| format!("against the source at {position}:")));
-            lines.extend(verdicts.iter().map(describe));
+            if let Some(compared) = &compared {
+                lines.push(format!("against the source at {}:", compared.position));
+                lines.extend(verdicts.iter().map(describe));
+                lines.extend(compared.not_archived.iter().map(|table| {
+                    format!("  {table}: NOT IN THE ARCHIVE; `walden run` adds it or says why not")
+                }));
+            }
             lines.join("\n")
         })?;
         match (integrity.problems.len(), failed) {
@@ -67,11 +70,12 @@ impl Verify {
         }
     }
 
-    fn compare(&self, archive: &Archive) -> Result<(Position, Vec<TableVerdict>)> {
+    fn compare(&self, archive: &Archive) -> Result<SourceReport> {
         let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?;
         let publication = archive.state().capture.as_ref().map_or("", |capture| &capture.publication);
         // The snapshot first, so that the archive can then be brought past its point.
-        let exported = ExportedSnapshot::take(&settings.source, publication, &|_, _| true)?;
+        let exported =
+            ExportedSnapshot::take(&settings.source, publication, &|_, _| true, &Default::default())?;
         let caught_up = capture::trial(&settings)?;
         let copier = Copier {
             source: settings.source,

@@ -3,7 +3,7 @@
 //! Each side sums its rows' hashes into buckets by key, which takes no memory to speak of. Only
 //! where sums differ are both sides read again, to name the keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Mutex;
 
@@ -13,7 +13,9 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use crate::archive::Archive;
 use crate::columns::Rows;
 use crate::error::{Error, Failure, Result};
+use crate::manifest::Capture;
 use crate::model::{Column, Point, Position, Schema};
+use crate::postgres::catalog::Relation;
 use crate::postgres::{ExportedSnapshot, Sql, types};
 use crate::replay::plan::{self, LeafPlan};
 use crate::replay::{RowSink, Selection, read_state};
@@ -24,6 +26,14 @@ const BUCKETS: usize = 4096;
 /// About how many rows of each side are held to find the keys that differ.
 const MOST_ROWS_EXAMINED: u64 = 250_000;
 const LONGEST_KEY_SHOWN: usize = 200;
+
+#[derive(Debug, Serialize)]
+pub struct SourceReport {
+    pub position: Position,
+    pub tables: Vec<TableVerdict>,
+    /// Tables that the archive is meant to capture and does not, or not yet.
+    pub not_archived: Vec<String>,
+}
 
 #[derive(Debug, Serialize)]
 pub struct TableVerdict {
@@ -43,13 +53,13 @@ pub struct Difference {
     pub fault: &'static str,
 }
 
-/// `archive` reaches the snapshot's point. Returns that point, and a verdict for each table.
+/// `archive` reaches the snapshot's point.
 pub fn compare_with_source(
     archive: &Archive,
     selection: &Selection,
     (copier, exported): (&Copier, &ExportedSnapshot),
     memory: usize,
-) -> Result<(Position, Vec<TableVerdict>)> {
+) -> Result<SourceReport> {
     let position = archive.extent()?.1.position.at(exported.lsn);
     let (moment, chosen) = selection.state_at(archive, Point::Position(position))?;
     let sql = Sql::connect(&copier.source)?;
@@ -75,7 +85,24 @@ pub fn compare_with_source(
         }
         verdicts.push(verdict);
     }
-    Ok((position, verdicts))
+    let (state, reading) = (archive.state(), &exported.reading);
+    let archived: HashSet<_> =
+        state.tables.values().flat_map(|table| table.live_leaves()).map(|leaf| leaf.oid).collect();
+    let meant = |leaf: &Relation, capture: &Capture| {
+        let ordinary = !leaf.in_extension && leaf.unlogged.is_none();
+        capture.owns_publication
+            && ordinary
+            && capture.includes(&reading.lineage(leaf))
+            && selection.includes(&leaf.name)
+    };
+    let missing = reading.leaves().filter(|(leaf, _)| {
+        !archived.contains(&leaf.oid) && state.capture.as_ref().is_some_and(|it| meant(leaf, it))
+    });
+    Ok(SourceReport {
+        position,
+        tables: verdicts,
+        not_archived: missing.map(|(leaf, _)| leaf.name.to_string()).collect(),
+    })
 }
 
 struct Comparison<'a> {

@@ -1,7 +1,8 @@
 //! Checks the archive against itself: the log from its start, and every file that it names.
 
-use std::sync::Mutex;
+use std::collections::HashMap;
 
+use bytes::Bytes;
 use serde::Serialize;
 
 use crate::archive::Archive;
@@ -9,7 +10,6 @@ use crate::error::{Error, Failure, Result};
 use crate::manifest::{DataFile, State, paths};
 use crate::model::{Position, Seq};
 use crate::replay::ParquetFile;
-use crate::runtime::{cores, lock, share_out};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Integrity {
@@ -33,7 +33,7 @@ impl Integrity {
     }
 }
 
-pub fn check_integrity(archive: &Archive) -> Result<Integrity> {
+pub fn check_integrity(archive: &Archive, memory: usize) -> Result<Integrity> {
     let (state, mut report) = (archive.state(), Integrity::default());
     let refolded = refold(archive, &mut report)?;
     let tables: Vec<_> = state.tables.keys().copied().collect();
@@ -48,16 +48,15 @@ pub fn check_integrity(archive: &Archive) -> Result<Integrity> {
             report.problems.push(format!("the newest checkpoint does not agree with the log; delete {hint}"));
         }
     }
+    let mut snapshot_rows: HashMap<_, u64> = HashMap::new();
+    for part in files.iter().filter(|file| file.changes.is_none()) {
+        *snapshot_rows.entry((part.table, part.leaf, part.first)).or_default() += part.rows;
+    }
+    report.snapshot_rows = snapshot_rows.values().sum();
     for table in state.tables.values() {
         for snapshot in &table.snapshots {
-            let is_part = |file: &&DataFile| {
-                (file.table, file.leaf, file.first) == (table.id, snapshot.leaf, snapshot.position)
-                    && file.changes.is_none()
-            };
-            let of_table = &files[files.partition_point(|file| file.table < table.id)
-                ..files.partition_point(|file| file.table <= table.id)];
-            let rows: u64 = of_table.iter().filter(is_part).map(|file| file.rows).sum();
-            report.snapshot_rows += rows;
+            let rows =
+                snapshot_rows.get(&(table.id, snapshot.leaf, snapshot.position)).copied().unwrap_or_default();
             if rows != snapshot.rows && report.problems.is_empty() {
                 report.problems.push(format!(
                     "snapshot {} of {} has {rows} of its {} rows",
@@ -70,21 +69,17 @@ pub fn check_integrity(archive: &Archive) -> Result<Integrity> {
     }
 
     report.files = files.len() as u64;
-    let (report, threads) = (Mutex::new(report), if archive.store().is_local() { cores() } else { 8 });
-    let sums = share_out(&files, threads, |share| {
-        let mut sum = 0u64;
-        for file in share {
-            let checked = check_file(archive, file);
-            sum = sum.wrapping_add(lock(&report).note(checked)?.unwrap_or_default());
-        }
-        Ok(sum)
-    })?;
-    let mut report = std::mem::take(&mut *lock(&report));
+    let mut sum = 0u64;
+    for (file, content) in files.iter().zip(archive.fetch_ahead(&files, memory / 2)) {
+        sum = sum.wrapping_add(
+            report.note(content.and_then(|content| check_file(file, content)))?.unwrap_or_default(),
+        );
+    }
     let last_seq = state.progress.map_or(0, |progress| progress.last_seq.0);
     report.changes = last_seq as u64;
     // Equal sums of scrambled numbers mean equal sets, without a bit for each of billions.
     let expected = (1..=last_seq).map(|seq| scrambled(Seq(seq))).fold(0, u64::wrapping_add);
-    if report.problems.is_empty() && sums.into_iter().fold(0, u64::wrapping_add) != expected {
+    if report.problems.is_empty() && sum != expected {
         report.problems.push(format!("the files do not hold each _seq from 1 to {last_seq} exactly once"));
     }
     Ok(report)
@@ -113,8 +108,8 @@ fn refold(archive: &Archive, report: &mut Integrity) -> Result<Option<State>> {
 }
 
 /// Returns the sum of the file's scrambled `_seq`s.
-fn check_file(archive: &Archive, file: &DataFile) -> Result<u64> {
-    let parquet = ParquetFile::new(file, archive.fetch(file)?)?;
+fn check_file(file: &DataFile, content: Bytes) -> Result<u64> {
+    let parquet = ParquetFile::new(file, content)?;
     let Some(range) = &file.changes else { return Ok(0) };
     let stamps = parquet.stamps()?;
     let ends = stamps.first().zip(stamps.last()).map(|(first, last)| (first.0, first.1, last.0, last.1));

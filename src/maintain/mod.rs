@@ -3,5 +3,5 @@
 mod against_source;
 mod integrity;
 
-pub use against_source::{Difference, TableVerdict, compare_with_source};
+pub use against_source::{Difference, SourceReport, TableVerdict, compare_with_source};
 pub use integrity::{Integrity, check_integrity};

@@ -1,5 +1,7 @@
 //! The archive's record of where it comes from and what it captures.
 
+use std::collections::BTreeSet;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +37,9 @@ pub struct Capture {
     /// Empty for all tables.
     pub tables: Vec<TablePattern>,
     pub exclude: Vec<TablePattern>,
+    /// The oids of the partitions of excluded tables. They stay out when they are detached or dropped.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub excluded_partitions: BTreeSet<u32>,
     pub exclude_columns: Vec<ColumnPattern>,
     /// The last that matches a column counts.
     pub column_types: Vec<ColumnType>,

@@ -61,6 +61,10 @@ fn absolute_time(text: &str) -> Option<Timestamp> {
     // Forms that people and logs write, and that ISO 8601 does not allow.
     let text = text.to_ascii_uppercase().replace('/', "-").replace(" +", "+").replace(" -", "-");
     let pieces = Pieces::parse(text.trim_end_matches("UTC").trim_end()).ok()?;
+    // A zone that was named, and not understood above, must not pass for UTC.
+    if pieces.time_zone_annotation().is_some() {
+        return None;
+    }
     let local = pieces.date().to_datetime(pieces.time().unwrap_or(civil::Time::midnight()));
     pieces.to_numeric_offset().unwrap_or(Offset::UTC).to_timestamp(local).ok()
 }
@@ -119,7 +123,15 @@ mod tests {
     #[test]
     fn unclear_points_are_refused() {
         assert!(parsed("01/02/2027").contains("either way round"));
-        for typed in ["", "lastest", "seq:-1", "2h", "2027-02-30", "2027-01-02 08:00 CET"] {
+        for typed in [
+            "",
+            "lastest",
+            "seq:-1",
+            "2h",
+            "2027-02-30",
+            "2027-01-02 08:00 CET",
+            "2027-01-02T08:00[Europe/Berln]",
+        ] {
             assert!(parsed(typed).starts_with("expected latest"), "{typed}");
         }
     }

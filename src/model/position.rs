@@ -51,6 +51,10 @@ impl Position {
         Position { epoch: self.epoch, lsn }
     }
 
+    pub fn just_after(self) -> Position {
+        self.at(Lsn(self.lsn.0 + 1))
+    }
+
     /// The last position at which a transaction that ends here is not yet visible.
     pub fn just_before(self) -> Position {
         self.at(Lsn(self.lsn.0.saturating_sub(1)))

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 
 use tokio_postgres::types::Type;
 
@@ -32,17 +33,24 @@ impl ExportedSnapshot {
         source: &Source,
         publication: &str,
         wanted: &dyn Fn(u32, &[&TableName]) -> bool,
+        cancel: &AtomicBool,
     ) -> Result<Self> {
         let (holder, mut wire) = (Sql::connect(source)?, Wire::for_replication(source)?);
         let slot = slot::temporary_name(&wire, "snapshot");
-        let created = wire
-            .query(&format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"))?;
+        wire.end_with_client()?;
+        let created = wire.query_unless(
+            &format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT"),
+            cancel,
+        )?;
         let (lsn, time) = (value(&created, 1)?, wal_end(&holder)?.time);
         holder.execute(&begin_under(&value::<String>(&created, 2)?))?;
         let name = holder.row("select pg_export_snapshot()", &[])?.try_get(0)?;
         wire.query(&format!("DROP_REPLICATION_SLOT {slot}"))?;
         let at = WalEnd { time, flushed: lsn, inserted: lsn };
+        // Rolling back lets go of the catalog's locks, which would otherwise last as long as the copy.
+        holder.execute("savepoint reading")?;
         let reading = Reading::in_transaction(&holder, at, &HashSet::new(), publication, wanted)?;
+        holder.execute("rollback to reading")?;
         Ok(ExportedSnapshot { lsn, time, reading, name, _holder: holder })
     }
 }

@@ -85,7 +85,7 @@ pub fn fork_point(wire: &mut Wire, timeline: u32, ancestor: u32) -> Result<Optio
 /// Where the WAL ends, at one moment.
 #[derive(Debug, Clone, Copy)]
 pub struct WalEnd {
-    /// By the source's clock, just before the two were read.
+    /// By the source's clock, just before the two were read. On a standby, that of the last commit replayed.
     pub time: Time,
     /// As far as can be decoded now.
     pub flushed: Lsn,
@@ -95,7 +95,8 @@ pub struct WalEnd {
 
 pub fn wal_end(sql: &Sql) -> Result<WalEnd> {
     let query = "
-        select (extract(epoch from statement_timestamp()) * 1000000)::int8,
+        select (extract(epoch from case when pg_is_in_recovery() then coalesce(pg_last_xact_replay_timestamp(), 'epoch')
+                                        else statement_timestamp() end) * 1000000)::int8,
                case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_flush_lsn() end::text,
                case when pg_is_in_recovery() then pg_last_wal_replay_lsn() else pg_current_wal_insert_lsn() end::text,
                current_setting('wal_block_size')::int8, pg_size_bytes(current_setting('wal_segment_size'))";

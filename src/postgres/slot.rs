@@ -95,8 +95,9 @@ impl Wire {
     }
 
     /// Without this, a backend goes on waiting or decoding after we are killed. Windows servers lack it.
-    fn end_with_client(&mut self) -> Result<()> {
-        self.try_query("set client_connection_check_interval = '1s'").map(drop)
+    /// The check's timer is started by the next statement, and by no replication command.
+    pub(super) fn end_with_client(&mut self) -> Result<()> {
+        self.try_query("set client_connection_check_interval = '1s'; select").map(drop)
     }
 
     /// Waits for the transactions that are open now. Returns where the slot starts.

@@ -1,6 +1,7 @@
 //! Our own connection, for what moves rows: the replication stream and `COPY`. It hands over whole
 //! buffers of frames, where a client library would hand over messages one by one.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -24,6 +25,8 @@ const LONGEST_FRAME: usize = 1 << 30;
 /// After a short read we stay away from the socket for this long. The server makes one `send` for
 /// each message, and waking us every time would cost it more than decoding does.
 const PAUSE: Duration = Duration::from_millis(2);
+/// How often a long wait looks up to see whether it should end.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 pub(super) type TextRows = Vec<Vec<Option<String>>>;
 
@@ -72,6 +75,17 @@ impl Wire {
     /// The rows of the last statement that gave any.
     pub(super) fn query(&mut self, statements: &str) -> Result<TextRows> {
         Ok(self.try_query(statements)??)
+    }
+
+    /// For a statement that may wait a long time. After a `cancel` the connection is of no use.
+    pub(super) fn query_unless(&mut self, statement: &str, cancel: &AtomicBool) -> Result<TextRows> {
+        self.send(|out| frontend::query(statement, out))?;
+        while self.runtime.block_on(async { timeout(PATIENCE, self.link.fill()).await }).is_err() {
+            if cancel.load(Ordering::Relaxed) {
+                return Err(Error::transient("stopped"));
+            }
+        }
+        Ok(self.runtime.block_on(self.link.results())??)
     }
 
     /// Keeps the server's refusal apart from a broken connection.
@@ -142,7 +156,7 @@ impl Wire {
         mut consume: impl FnMut(Bytes) -> Result<()>,
     ) -> Result<()> {
         self.start_copy(statement)??;
-        while let Some(frames) = self.read_frames(Duration::from_millis(100))? {
+        while let Some(frames) = self.read_frames(PATIENCE)? {
             consume(frames)?;
         }
         self.finish_copy(Duration::MAX)

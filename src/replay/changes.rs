@@ -3,21 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use arrow_array::RecordBatch;
 use arrow_buffer::BooleanBuffer;
+use bytes::Bytes;
 
+use super::change_fills::Fills;
 use super::fill::Fill;
-use super::fold::{Fold, Purpose};
 use super::parquet_file::{Wanted, integers};
-use super::pieces::Pieces;
-use super::plan::{LeafPlan, columns_by_id};
 use super::{Chosen, Moment, ParquetFile, Selection};
 use crate::archive::Archive;
 use crate::columns::fields;
 use crate::error::{Error, Result};
-use crate::manifest::{DataFile, HoleKind, Leaf, Table};
+use crate::manifest::{DataFile, Hole, HoleKind, Table};
 use crate::model::{Column, Point, Position, Seq};
 
 pub struct ChangeRequest {
@@ -30,7 +28,7 @@ pub struct ChangeRequest {
 
 /// A request, resolved. It covers the changes with `after < _seq <= through`.
 pub struct Changes<'a> {
-    archive: &'a Archive,
+    pub(super) archive: &'a Archive,
     pub from: Moment,
     pub to: Moment,
     pub after: Seq,
@@ -60,9 +58,9 @@ impl<'a> Changes<'a> {
             request.allow_holes,
         )?;
         let (after, through) = (from.seq(archive)?, to.seq(archive)?);
-        let tables = request.selection.changes_through(archive, to.latest_possible)?;
+        let tables = request.selection.changes_through(archive, to)?;
         if !request.allow_holes {
-            require_no_holes(&tables, request.from.map(|_| from.position), to.position, verified)?;
+            require_no_holes(&tables, request.from.map(|_| from.position), to.latest_possible, verified)?;
         }
         let ids: Vec<_> = tables.iter().map(|chosen| chosen.table.id).collect();
         let mut files = archive.files(&ids, from.position..=to.position)?;
@@ -71,6 +69,14 @@ impl<'a> Changes<'a> {
         });
         files.sort_by_key(first_seq);
         Ok(Changes { archive, from, to, after, through, tables, files })
+    }
+
+    /// The tables whose capture ended within the range, although they went on to exist.
+    pub fn cut_short(&self) -> impl Iterator<Item = &Hole> {
+        let holes = self.tables.iter().flat_map(|chosen| &chosen.table.holes);
+        holes.filter(|hole| {
+            hole.to.is_none() && hole.awaits_xid.is_none() && hole.from < self.to.latest_possible
+        })
     }
 
     /// The same range, of one of the tables.
@@ -87,7 +93,9 @@ impl<'a> Changes<'a> {
         prepare: impl Fn(ChangeBatch) -> Result<T>,
         mut emit: impl FnMut(&T, Range<usize>) -> Result<()>,
     ) -> Result<()> {
-        let mut fills = Fills { changes: self, memory, known: Vec::new() };
+        let mut fills = Fills::new(self, memory);
+        // Files are opened in the order in which they are listed.
+        let mut contents = self.archive.fetch_ahead(&self.files, memory / 4);
         let mut cursors: Vec<Option<Cursor<T>>> = self.files.iter().map(|_| None).collect();
         let mut queue: BinaryHeap<_> =
             self.files.iter().enumerate().map(|(index, file)| Reverse((first_seq(file).0, index))).collect();
@@ -95,7 +103,10 @@ impl<'a> Changes<'a> {
             let file = &self.files[index];
             let mut cursor = match cursors[index].take() {
                 Some(cursor) => cursor,
-                None => Cursor { batches: self.open(file, &mut fills)?, current: None },
+                None => Cursor {
+                    batches: self.open(file, contents.next().expect("one for each file")?, &mut fills)?,
+                    current: None,
+                },
             };
             let next_other = queue.peek().map_or(i64::MAX, |Reverse((seq, _))| *seq);
             if let Some((prepared, seqs, done)) = &mut cursor.current {
@@ -122,8 +133,8 @@ impl<'a> Changes<'a> {
             .expect("only chosen tables' files are listed")
     }
 
-    fn open(&self, file: &DataFile, fills: &mut Fills) -> Result<Batches> {
-        let parquet = ParquetFile::new(file, self.archive.fetch(file)?)?;
+    fn open(&self, file: &DataFile, content: Bytes, fills: &mut Fills) -> Result<Batches> {
+        let parquet = ParquetFile::new(file, content)?;
         let stamps = parquet.stamps()?;
         let mut batches: Batches = Box::new(std::iter::empty());
         for (span, fill, first_row) in fills.for_file(file)? {
@@ -171,7 +182,8 @@ fn require_no_holes(
         let crossed = chosen.table.holes.iter().find(|hole| {
             // Unless asked for more, a table's range is that of its capture.
             let before_capture = hole.from == Position::ORIGIN && from.is_none();
-            let after_capture = hole.to.is_none() && hole.awaits_xid.is_none() && !chosen.named;
+            let after_capture =
+                chosen.table.live_leaves().next().is_none() && hole.to.is_none() && !chosen.named;
             hole.kind == HoleKind::Changes
                 && !before_capture
                 && !after_capture
@@ -186,100 +198,6 @@ fn require_no_holes(
         }
     }
     Ok(())
-}
-
-/// After the first position, up to the second.
-type Span = (Position, Position);
-
-/// Values for `_unchanged`, worked out for one unbroken span of one leaf at a time.
-struct Fills<'a> {
-    changes: &'a Changes<'a>,
-    memory: usize,
-    known: Vec<Filled>,
-}
-
-struct Filled {
-    files: Vec<(String, u64)>,
-    span: Span,
-    fill: Arc<Fill>,
-}
-
-impl Fills<'_> {
-    /// The spans that cover a file, each with its values and the number that it gives the file's first row.
-    fn for_file(&mut self, file: &DataFile) -> Result<Vec<(Span, Arc<Fill>, u64)>> {
-        if !file.changes.as_ref().is_some_and(|range| range.unchanged) {
-            return Ok(vec![((Position::ORIGIN, Position::END), Arc::default(), 0)]);
-        }
-        let table = self.changes.chosen(file).table;
-        let leaf = table.leaf(file.leaf);
-        // No value is carried across a hole, and past a snapshot none needs to be.
-        let holes = table.holes.iter().filter(|hole| hole.kind == HoleKind::State && hole.concerns(leaf.id));
-        let mut edges: Vec<_> = holes.flat_map(|hole| [Some(hole.from), hole.to]).flatten().collect();
-        edges.extend(
-            table
-                .snapshots_of(leaf.id)
-                .map(|snapshot| snapshot.position)
-                .chain([Position::ORIGIN, Position::END]),
-        );
-        edges.sort_unstable();
-        edges.dedup();
-        self.known.retain(|filled| filled.span.1 >= file.first);
-        let mut covering = Vec::new();
-        for span in edges
-            .windows(2)
-            .map(|ends| (ends[0], ends[1]))
-            .filter(|span| span.0 < file.last && file.first <= span.1)
-        {
-            let find = |known: &[Filled]| {
-                let first_row = |filled: &Filled| {
-                    filled.files.iter().find(|(path, _)| *path == file.path).map(|(_, row)| *row)
-                };
-                known
-                    .iter()
-                    .filter(|it| it.span == span)
-                    .find_map(|it| Some((span, it.fill.clone(), first_row(it)?)))
-            };
-            if find(&self.known).is_none() && span.0 < self.changes.to.position {
-                self.known.extend(self.work_out(table, leaf, span)?);
-            }
-            covering.push(find(&self.known).unwrap_or((span, Arc::default(), 0)));
-        }
-        Ok(covering)
-    }
-
-    fn work_out(&self, table: &Table, leaf: &Leaf, span: Span) -> Result<Option<Filled>> {
-        let (archive, to) = (self.changes.archive, span.1.min(self.changes.to.position));
-        if table.break_between(leaf.id, span.0, span.1).is_some() {
-            return Ok(None);
-        }
-        // The newest snapshot that no hole parts from the span; failing that, the changes alone.
-        let snapshot = table.snapshots_of(leaf.id).rfind(|snapshot| snapshot.position <= span.0);
-        let snapshot =
-            snapshot.filter(|snapshot| table.break_between(leaf.id, snapshot.position, to).is_none());
-        let from = snapshot.map_or(span.0, |snapshot| snapshot.position);
-        let mut plan =
-            LeafPlan::new(table, leaf, snapshot, (from, to), &archive.files(&[table.id], from..=to)?);
-        plan.columns = columns_of(table, &plan.files);
-        if let (None, Some(last)) = (snapshot, plan.files.last()) {
-            plan.key = columns_by_id(table, &table.schema(last.schema).key);
-        }
-        if plan.key.is_empty() {
-            return Ok(None);
-        }
-        let pieces = Pieces::new(archive, &plan, self.memory)?;
-        let first_wanted = pieces
-            .all
-            .iter()
-            .find(|piece| piece.file.last >= self.changes.from.position)
-            .map_or(0, |piece| piece.rows.start);
-        let gaps = Fold::new(&plan, &pieces, Purpose::Fill, self.memory)?.gaps;
-        let fill = Arc::new(Fill::new(&plan, &pieces, gaps, |row| row >= first_wanted)?);
-        Ok(Some(Filled {
-            files: pieces.all.into_iter().map(|piece| (piece.file.path, piece.rows.start)).collect(),
-            span,
-            fill,
-        }))
-    }
 }
 
 /// Every column that any of `files` has, in the order in which they came to be.

@@ -4,7 +4,7 @@ use super::Moment;
 use crate::archive::Archive;
 use crate::error::{Error, Result};
 use crate::manifest::{HoleKind, Table, TableId};
-use crate::model::{Point, Position, Schema, TablePattern, nearest};
+use crate::model::{Point, Position, Schema, TableName, TablePattern, nearest};
 
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
@@ -31,50 +31,73 @@ impl Selection {
             (chosen.named || chosen.table.id != TableId::MESSAGES)
                 && leaves.any(|leaf| leaf.exists_within(moment.position, moment.latest_possible))
         };
-        Ok((moment, self.choose(archive, moment.latest_possible, exists)?))
+        let chosen = self.choose(archive, moment, exists)?;
+        if chosen.is_empty() {
+            return Err(Error::settings(format_args!(
+                "the archive has no table at {moment} that is not excluded"
+            )));
+        }
+        Ok((moment, chosen))
     }
 
-    /// The tables that may have changes up to `position`, dropped ones too.
-    pub fn changes_through<'a>(&self, archive: &'a Archive, position: Position) -> Result<Vec<Chosen<'a>>> {
-        self.choose(archive, position, |_| true)
+    /// The tables that may have changes up to `moment`, dropped ones too.
+    pub fn changes_through<'a>(&self, archive: &'a Archive, moment: Moment) -> Result<Vec<Chosen<'a>>> {
+        self.choose(archive, moment, |_| true)
     }
 
     /// The newest position to which the chosen tables are verified.
     pub fn latest(&self, archive: &Archive) -> Result<Position> {
         let end = archive.extent()?.1;
-        let leaves = self.matching(archive, end.position).flat_map(|chosen| chosen.table.live_leaves());
-        Ok(leaves.filter_map(|leaf| leaf.verified).fold(end.verified, Ord::min))
+        let chosen = self.matching(archive, Moment::at(end.position)).filter(|chosen| !self.excludes(chosen));
+        Ok(chosen
+            .flat_map(|chosen| chosen.table.live_leaves())
+            .filter_map(|leaf| leaf.verified)
+            .fold(end.verified, Ord::min))
     }
 
-    fn matching<'a>(&self, archive: &'a Archive, at: Position) -> impl Iterator<Item = Chosen<'a>> {
-        archive.state().tables.values().filter_map(move |table| {
-            // A table is there from the check before it was first seen, and has its first name until told otherwise.
-            let first =
-                table.schemas.first().filter(|_| table.leaves.first().is_some_and(|leaf| leaf.since < at));
-            let schema = table.schema_at(at).or(first)?;
-            let mut patterns = self.tables.iter().filter(|pattern| pattern.matches(&schema.name)).peekable();
-            let wanted = (self.tables.is_empty() || patterns.peek().is_some())
-                && !self.exclude.iter().any(|it| it.matches(&schema.name));
-            wanted.then(|| Chosen { table, schema, named: patterns.any(|pattern| !pattern.is_glob()) })
-        })
+    fn excludes(&self, chosen: &Chosen) -> bool {
+        self.exclude.iter().any(|pattern| pattern.matches(&chosen.schema.name))
+    }
+
+    /// Whether a table of this name is chosen.
+    pub fn includes(&self, name: &TableName) -> bool {
+        let matches = |pattern: &TablePattern| pattern.matches(name);
+        (self.tables.is_empty() || self.tables.iter().any(matches)) && !self.exclude.iter().any(matches)
+    }
+
+    fn matching<'a>(&self, archive: &'a Archive, moment: Moment) -> impl Iterator<Item = Chosen<'a>> {
+        let state = archive.state();
+        let has_messages = state.files.contains_key(&TableId::MESSAGES)
+            || state.capture.as_ref().is_some_and(|capture| capture.includes(&[&Table::messages_name()]));
+        state.tables.values().filter(move |table| table.id != TableId::MESSAGES || has_messages).filter_map(
+            move |table| {
+                // A table may be there from the check before it was first seen, under its first name.
+                let may_exist = table.leaves.first().is_some_and(|leaf| leaf.since <= moment.latest_possible);
+                let schema =
+                    table.schema_at(moment.position).or(table.schemas.first().filter(|_| may_exist))?;
+                let mut patterns =
+                    self.tables.iter().filter(|pattern| pattern.matches(&schema.name)).peekable();
+                let wanted = self.tables.is_empty() || patterns.peek().is_some();
+                wanted.then(|| Chosen { table, schema, named: patterns.any(|pattern| !pattern.is_glob()) })
+            },
+        )
     }
 
     fn choose<'a>(
         &self,
         archive: &'a Archive,
-        at: Position,
+        moment: Moment,
         keep: impl Fn(&Chosen) -> bool,
     ) -> Result<Vec<Chosen<'a>>> {
-        let mut chosen: Vec<_> = self.matching(archive, at).filter(keep).collect();
-        chosen.sort_by_key(|chosen| &chosen.schema.name);
-        let unmatched = |pattern: &&TablePattern| !chosen.iter().any(|it| pattern.matches(&it.schema.name));
-        let excluded = |pattern: &&TablePattern| {
-            self.exclude.contains(pattern) || (pattern.is_glob() && !self.exclude.is_empty())
-        };
-        match self.tables.iter().filter(unmatched).find(|pattern| !excluded(pattern)) {
-            Some(pattern) => Err(no_such_table(archive, pattern, at)),
-            None => Ok(chosen),
+        let mut chosen: Vec<_> = self.matching(archive, moment).filter(keep).collect();
+        if let Some(pattern) =
+            self.tables.iter().find(|pattern| !chosen.iter().any(|it| pattern.matches(&it.schema.name)))
+        {
+            return Err(no_such_table(archive, pattern, moment.position));
         }
+        chosen.retain(|chosen| !self.excludes(chosen));
+        chosen.sort_by_key(|chosen| &chosen.schema.name);
+        Ok(chosen)
     }
 }
 
@@ -100,6 +123,7 @@ fn no_such_table(archive: &Archive, pattern: &TablePattern, at: Position) -> Err
             .and_then(|ends| ends.into_iter().max());
         let since = table.schemas.iter().find(|schema| pattern.matches(&schema.name))?.since;
         Some(match (renamed, dropped) {
+            _ if table.id == TableId::MESSAGES => "`walden run` captures logical messages unless --table or --exclude leaves them out, and they have no state".into(),
             (Some(end), _) => {
                 format!("a table had that name from {since} until {end}, and is now {}", table.name())
             }

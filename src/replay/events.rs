@@ -2,6 +2,8 @@
 //! is 24 bytes however large its key. Events are split by hash into parts that fit the processor's
 //! cache, and overflow to local disk.
 
+use std::ops::{Range, RangeInclusive};
+
 use crate::error::Result;
 use crate::scratch::{Extent, Scratch};
 
@@ -26,6 +28,11 @@ impl Event {
         Event([(key >> 64) as u64, key as u64, row << 2 | action as u64])
     }
 
+    /// The event that brings back a row of the same key.
+    pub fn put_again(self, row: u64) -> Event {
+        Event([self.0[0], self.0[1], row << 2 | Action::Put as u64])
+    }
+
     pub fn same_key(&self, other: &Event) -> bool {
         (self.0[0], self.0[1]) == (other.0[0], other.0[1])
     }
@@ -44,7 +51,8 @@ pub(super) struct Events<'a> {
     parts: Vec<Vec<Event>>,
     held: usize,
     most_held: usize,
-    spilled: Vec<Vec<Extent>>,
+    /// With the rows that each covers.
+    spilled: Vec<Vec<(Extent, RangeInclusive<u64>)>>,
     scratch: &'a Scratch,
 }
 
@@ -74,25 +82,50 @@ impl<'a> Events<'a> {
             self.parts.iter_mut().zip(&mut self.spilled).filter(|(part, _)| !part.is_empty())
         {
             bytes.clear();
+            // A thread takes its files in order.
+            let rows = part[0].row()..=part[part.len() - 1].row();
             part.drain(..)
                 .for_each(|event| bytes.extend_from_slice(event.0.map(u64::to_ne_bytes).as_flattened()));
-            spilled.push(self.scratch.append(&bytes)?);
+            spilled.push((self.scratch.append(&bytes)?, rows));
         }
         self.held = 0;
         Ok(())
     }
 
-    /// Replaces the content of `sorted` with one part of all threads' events.
-    pub fn gather(all: &[Events], part: usize, sorted: &mut Vec<Event>) -> Result<()> {
+    /// Splits the rows so that each range has about as many of a part's events as fit in memory.
+    /// It takes more than one only for a key that changed millions of times.
+    pub fn row_ranges(all: &[Events], part: usize) -> Vec<Range<u64>> {
+        let mut spilled: Vec<_> = all.iter().flat_map(|events| &events.spilled[part]).collect();
+        spilled.sort_by_key(|(_, rows)| *rows.end());
+        let (mut edges, mut held) = (vec![0], 0);
+        for (extent, rows) in spilled {
+            held += extent.length() / size_of::<Event>();
+            if all.iter().any(|events| held > events.most_held) {
+                edges.push(rows.end() + 1);
+                held = 0;
+            }
+        }
+        edges.iter().zip(edges[1..].iter().chain([&u64::MAX])).map(|(start, end)| *start..*end).collect()
+    }
+
+    /// Adds all threads' events of one part within `rows` to `sorted`.
+    pub fn gather(all: &[Events], part: usize, rows: &Range<u64>, sorted: &mut Vec<Event>) -> Result<()> {
         let mut bytes = Vec::new();
-        sorted.clear();
         for events in all {
-            for extent in &events.spilled[part] {
+            for (extent, _) in events.spilled[part]
+                .iter()
+                .filter(|(_, own)| *own.start() < rows.end && rows.start <= *own.end())
+            {
                 events.scratch.read(*extent, &mut bytes)?;
                 let words = bytes.as_chunks::<8>().0.as_chunks::<3>().0;
-                sorted.extend(words.iter().map(|words| Event(words.map(u64::from_ne_bytes))));
+                sorted.extend(
+                    words
+                        .iter()
+                        .map(|words| Event(words.map(u64::from_ne_bytes)))
+                        .filter(|event| rows.contains(&event.row())),
+                );
             }
-            sorted.extend_from_slice(&events.parts[part]);
+            sorted.extend(events.parts[part].iter().filter(|event| rows.contains(&event.row())));
         }
         sorted.sort_unstable();
         Ok(())

@@ -1,6 +1,7 @@
 //! Fills in the TOASTed values that updates did not resend, from the row that last had them.
 //! The values wait on local disk, since they are large by definition.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use arrow_array::{ArrayRef, RecordBatch};
@@ -48,7 +49,7 @@ pub(super) struct Fill {
     gaps: Vec<Gap>,
     /// By row and column.
     values: Vec<((u64, usize), Extent)>,
-    scratch: Scratch,
+    scratch: Arc<Scratch>,
 }
 
 impl Fill {
@@ -57,6 +58,7 @@ impl Fill {
         plan: &LeafPlan,
         pieces: &Pieces,
         mut gaps: Vec<Gap>,
+        scratch: Arc<Scratch>,
         wanted: impl Fn(u64) -> bool,
     ) -> Result<Fill> {
         // A donor is always earlier, so its own gap is already traced to the end.
@@ -70,7 +72,6 @@ impl Fill {
         let mut sources: Vec<_> = gaps.iter().map(Gap::source).collect();
         sources.sort_unstable();
         sources.dedup();
-        let scratch = Scratch::default();
         let shares = share_out(&pieces.all, pieces.threads, |share| {
             let mut values = Vec::new();
             for piece in share {

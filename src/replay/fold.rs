@@ -60,7 +60,8 @@ struct Scan<'a> {
     plan: &'a LeafPlan<'a>,
     pieces: &'a Pieces<'a>,
     purpose: Purpose,
-    /// Empty if there are only inserts, which end nothing.
+    /// False if there are only inserts, so that keys do not matter.
+    ends_rows: bool,
     key: &'a [Column],
     /// Random, so that nobody can choose two keys that collide.
     seed: u64,
@@ -83,6 +84,7 @@ impl Fold {
             plan,
             pieces,
             purpose,
+            ends_rows,
             key: if !ends_rows {
                 &[]
             } else if plan.key.is_empty() {
@@ -131,12 +133,19 @@ impl Fold {
         fold.runs.sort_unstable_by_key(|run| run.row);
         fold.gaps.sort_unstable_by_key(|gap| (gap.row, gap.column));
         share_out(&Vec::from_iter(0..parts), pieces.threads, |parts| {
-            let (mut sorted, mut live) = (Vec::new(), VecDeque::new());
+            let (mut sorted, mut carried, mut live) = (Vec::new(), Vec::new(), VecDeque::new());
             for part in parts {
-                Events::gather(&events, *part, &mut sorted)?;
-                for key in sorted.chunk_by(Event::same_key) {
-                    fold.follow_key(key, &mut live, plan, purpose)
-                        .map_err(|(row, fault)| disagreement(plan, pieces, row, fault))?;
+                for rows in Events::row_ranges(&events, *part) {
+                    sorted.clear();
+                    sorted.append(&mut carried);
+                    Events::gather(&events, *part, &rows, &mut sorted)?;
+                    for key in sorted.chunk_by(Event::same_key) {
+                        fold.follow_key(key, &mut live, plan, purpose)
+                            .map_err(|(row, fault)| disagreement(plan, pieces, row, fault))?;
+                        carried.extend(
+                            live.iter().filter(|_| rows.end < u64::MAX).map(|row| key[0].put_again(*row)),
+                        );
+                    }
                 }
             }
             Ok(())
@@ -222,11 +231,11 @@ impl Scan<'_> {
             ];
             wanted.fields.extend(ours.iter().filter(|(_, needed)| *needed).map(|(name, _)| name));
         }
-        if wanted.fields.is_empty() {
+        if wanted.fields.is_empty() && !self.ends_rows {
             return Ok(());
         }
         let parquet = self.pieces.open(piece)?;
-        wanted.fields.extend((!self.key.is_empty() && parquet.may_have_raw()).then_some(fields::RAW));
+        wanted.fields.extend((self.key.is_empty() || parquet.may_have_raw()).then_some(fields::RAW));
         let mut first_row = piece.rows.start;
         for batch in parquet.batches(wanted)? {
             let batch = batch?;
@@ -267,7 +276,7 @@ impl Scan<'_> {
         let position = |index: usize| lsns.map(|lsns| piece.file.first.at(Lsn(lsns[index] as u64)));
         let in_range = |index| position(index).is_none_or(|at| self.plan.from < at && at <= self.plan.to);
         let old = batch.column_by_name(fields::OLD);
-        let keys = if self.key.is_empty() { Vec::new() } else { self.keys(batch, Side::New)? };
+        let keys = if self.ends_rows { self.keys(batch, Side::New)? } else { Vec::new() };
         let old_keys = if old.is_some() { self.keys(batch, Side::Old)? } else { Vec::new() };
         for (index, row) in (first_row..).take(batch.num_rows()).enumerate() {
             let op = ops.map_or(Some(Op::Insert), |ops| Op::from_name(ops.value(index)));

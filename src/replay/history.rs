@@ -1,5 +1,7 @@
 //! Every version of every row of a table, with the times between which it held.
 
+use arrow_array::new_null_array;
+
 use super::fill::Fill;
 use super::fold::{Fold, Purpose, Run};
 use super::pieces::Pieces;
@@ -7,25 +9,33 @@ use super::plan::{self, LeafPlan};
 use super::state::{RowSink, read_rows};
 use super::{Chosen, Moment};
 use crate::archive::Archive;
-use crate::columns::Rows;
+use crate::columns::{Raw, Rows, fields};
 use crate::error::{Error, Result};
-use crate::manifest::{Hole, HoleKind};
-use crate::model::{Position, Time};
+use crate::manifest::{HoleKind, Leaf, Snapshot, Table};
+use crate::model::{Column, Position, Time};
 use crate::runtime::share_out;
 
 pub struct History<'a> {
-    plans: Vec<LeafPlan<'a>>,
+    spans: Vec<Span<'a>>,
     /// Versions that ended at or before this are left out.
-    from: Position,
-    /// From where the history is complete.
     pub start: Position,
+    /// Those of the end, and then any that only a span before a hole has.
+    pub columns: Vec<Column>,
+}
+
+/// A stretch of one leaf's life that can be replayed without a break.
+struct Span<'a> {
+    plan: LeafPlan<'a>,
+    /// If a hole ends it: the last time at which its rows are known to have held.
+    known_until: Option<Time>,
 }
 
 /// When a version began, and when it ended if it has.
 pub type Validity = (Time, Option<Time>);
 
 impl<'a> History<'a> {
-    /// Without `from`, or with `allow_holes`, it reaches back as far as it can without a hole.
+    /// Without `from` it starts at the table's first snapshot. With `allow_holes` it has the
+    /// versions on both sides of each hole.
     pub fn plan(
         archive: &Archive,
         chosen: &Chosen<'a>,
@@ -34,52 +44,46 @@ impl<'a> History<'a> {
         allow_holes: bool,
     ) -> Result<Self> {
         let table = chosen.table;
-        let earliest = from.map_or(Position::ORIGIN, |from| from.position);
-        let mut bases = Vec::new();
-        for (leaf, newest) in plan::bases(archive, chosen, to)? {
-            let usable = || {
-                let unbroken = move |at| table.break_between(leaf.id, at, to.latest_possible).is_none();
-                table
-                    .snapshots_of(leaf.id)
-                    .filter(move |snapshot| snapshot.position <= to.position && unbroken(snapshot.position))
-            };
-            bases.push((
-                leaf,
-                usable()
-                    .rfind(|snapshot| snapshot.position <= earliest)
-                    .or(usable().next())
-                    .unwrap_or(newest),
-            ));
+        let first_snapshot =
+            table.snapshots.first().map(|snapshot| snapshot.position).filter(|first| *first <= to.position);
+        if !allow_holes || first_snapshot.is_none() {
+            plan::bases(archive, chosen, to)?;
         }
-        // A partition that came later does not shorten the history of the others; one that is gone does.
-        let first_leaves = table.leaves.first().map(|first| first.since);
-        let restarted = bases.iter().filter(|(leaf, snapshot)| {
-            Some(leaf.since) == first_leaves || table.snapshots_of(leaf.id).next() != Some(snapshot)
-        });
-        let ended = table.leaves.iter().filter_map(|leaf| leaf.until).filter(|until| *until <= to.position);
-        let oldest = bases.iter().map(|(_, snapshot)| snapshot.position).min();
-        let start = restarted
-            .map(|(_, snapshot)| snapshot.position)
-            .chain(ended)
-            .chain(oldest)
-            .fold(earliest, Ord::max);
-        if from.is_some() && start > earliest && !allow_holes {
-            let crossed = table
-                .holes
-                .iter()
-                .rfind(|hole| hole.kind != HoleKind::Changes && hole.overlaps(earliest, start));
-            let reason = crossed.map_or("it has no snapshot that early".into(), Hole::describe);
-            return Err(Error::needs_person(format_args!(
-                "the history of {} is known only from {start}: {reason}; start there, or pass --allow-holes",
-                chosen.schema.name
-            )));
+        let start = from.map(|from| from.position).or(first_snapshot).unwrap_or(to.position);
+        if !allow_holes {
+            require_unbroken(archive, chosen, start, to.latest_possible)?;
         }
-        let files = archive.files(&[table.id], oldest.unwrap_or(to.position)..=to.position)?;
-        let plans = bases.into_iter().map(|(leaf, snapshot)| LeafPlan {
-            columns: chosen.schema.columns.clone(),
-            ..LeafPlan::new(table, leaf, Some(snapshot), (snapshot.position, to.position), &files)
-        });
-        Ok(History { plans: plans.collect(), from: earliest, start })
+        let verified = archive.extent()?.1.verified;
+        let leaves = table.leaves.iter().filter(|leaf| leaf.exists_within(start, to.position));
+        let stretches = |leaf: &'a Leaf| {
+            unbroken_stretches(table, leaf, start, to.position.min(leaf.verified.unwrap_or(verified)))
+        };
+        let stretches: Vec<_> = leaves.flat_map(stretches).collect();
+        let oldest = stretches.iter().map(|(snapshot, _)| snapshot.position).min().unwrap_or(start);
+        let files = plan::files_by_leaf(archive, &[table.id], oldest..=to.position)?;
+
+        let (mut spans, mut columns) = (Vec::new(), chosen.schema.columns.clone());
+        for (snapshot, end) in stretches {
+            let files = files.get(&(table.id, snapshot.leaf)).map_or(&[][..], Vec::as_slice);
+            let mut plan = LeafPlan::new(
+                table,
+                table.leaf(snapshot.leaf),
+                Some(snapshot),
+                (snapshot.position, end),
+                files,
+            );
+            plan.columns = table.schema_at(end).unwrap_or(chosen.schema).columns.clone();
+            for column in &plan.columns {
+                if columns.iter().all(|known| known.id != column.id) {
+                    columns.push(column.clone());
+                }
+            }
+            spans.push(Span {
+                plan,
+                known_until: (end < to.position).then(|| time_by(archive, end)).transpose()?,
+            });
+        }
+        Ok(History { spans, start, columns })
     }
 
     pub fn read<S: RowSink<(Rows, Vec<Validity>)>>(
@@ -89,19 +93,29 @@ impl<'a> History<'a> {
         new_sink: impl Fn() -> S + Sync,
     ) -> Result<Vec<S::Output>> {
         let mut outputs = Vec::new();
-        for plan in &self.plans {
+        for span in &self.spans {
+            let plan = &span.plan;
             let pieces = Pieces::new(archive, plan, memory)?;
             let mut fold = Fold::new(plan, &pieces, Purpose::History, memory)?;
             let gaps = std::mem::take(&mut fold.gaps);
-            let validity = |row| self.validity(plan, &fold, row);
-            let fill = Fill::new(plan, &pieces, gaps, |row| validity(row).is_some())?;
+            let validity = |row| self.validity(span, &fold, row);
+            let fill = Fill::new(plan, &pieces, gaps, Default::default(), |row| validity(row).is_some())?;
             outputs.extend(share_out(&pieces.all, pieces.threads, |share| {
                 let mut sink = new_sink();
                 for piece in share {
-                    let write = |rows, numbers: &[u64]| {
-                        sink.write((rows, numbers.iter().filter_map(|row| validity(*row)).collect()))
-                    };
-                    read_rows(plan, &pieces, piece, &fill, |row| validity(row).is_some(), write)?;
+                    read_rows(
+                        plan,
+                        &pieces,
+                        piece,
+                        &fill,
+                        |row| validity(row).is_some(),
+                        |rows, numbers| {
+                            sink.write((
+                                self.widen(rows, &plan.columns),
+                                numbers.iter().filter_map(|row| validity(*row)).collect(),
+                            ))
+                        },
+                    )?;
                 }
                 sink.finish()
             })?);
@@ -110,19 +124,104 @@ impl<'a> History<'a> {
     }
 
     /// None for a row that is no version, or one that no other transaction could ever see.
-    fn validity(&self, plan: &LeafPlan, fold: &Fold, row: u64) -> Option<Validity> {
+    fn validity(&self, Span { plan, known_until }: &Span, fold: &Fold, row: u64) -> Option<Validity> {
         let run_of = |row: u64| -> Option<&Run> {
             fold.runs[..fold.runs.partition_point(|run| run.row <= row)].last()
         };
         let (began, ended) = (run_of(row), fold.version_end(row)?.and_then(run_of));
         if ended.is_some_and(|ended| {
-            began.is_some_and(|began| began.lsn == ended.lsn) || plan.to.at(ended.lsn) <= self.from
+            began.is_some_and(|began| began.lsn == ended.lsn) || plan.to.at(ended.lsn) <= self.start
         }) {
             return None;
         }
-        Some((
-            began.map(|run| run.time).or(plan.snapshot.map(|snapshot| snapshot.time))?,
-            ended.map(|run| run.time),
-        ))
+        // A snapshot's time is read a moment after its point, and commit times can go backwards.
+        let from = began.map(|run| run.time).or(plan.snapshot.map(|snapshot| snapshot.time))?;
+        Some((from, ended.map(|run| run.time).or(*known_until).map(|to| to.max(from))))
     }
+
+    fn widen(&self, mut rows: Rows, own: &[Column]) -> Rows {
+        let place =
+            |columns: &[Column], column: &Column| columns.iter().position(|other| other.id == column.id);
+        let nulls = |column| new_null_array(fields::column(column).data_type(), rows.count);
+        rows.arrays = self
+            .columns
+            .iter()
+            .map(|column| place(own, column).map_or_else(|| nulls(column), |at| rows.arrays[at].clone()))
+            .collect();
+        let moved = rows
+            .raw
+            .into_iter()
+            .filter_map(|raw| Some(Raw { column: place(&self.columns, &own[raw.column])?, ..raw }));
+        rows.raw = moved.collect();
+        rows.raw.sort_by_key(|raw| (raw.row, raw.column));
+        rows
+    }
+}
+
+fn require_unbroken(archive: &Archive, chosen: &Chosen, start: Position, end: Position) -> Result<()> {
+    let table = chosen.table;
+    let crossed = table.holes.iter().filter(|hole| hole.overlaps(start, end));
+    let mut faults: Vec<_> = crossed.map(|hole| (hole.to.unwrap_or(end), hole.describe())).collect();
+    for leaf in table.leaves.iter().filter(|leaf| leaf.exists_within(start, end)) {
+        let mut usable = table
+            .snapshots_of(leaf.id)
+            .map(|it| it.position)
+            .filter(|at| table.break_between(leaf.id, *at, end).is_none());
+        if let Some(first) = usable.next().filter(|first| *first > start)
+            && !plan::is_empty_until_its_snapshot(archive, table, leaf, first)?
+        {
+            let hole = table
+                .holes
+                .iter()
+                .rfind(|hole| hole.kind == HoleKind::State && hole.concerns(leaf.id) && hole.from < first);
+            faults.push((
+                first,
+                hole.map_or_else(|| format!("{} has no earlier snapshot", leaf.name), |hole| hole.describe()),
+            ));
+        }
+    }
+    match faults.into_iter().max() {
+        None => Ok(()),
+        Some((complete_from, reason)) => Err(Error::needs_person(format_args!(
+            "the history of {} is complete only from {complete_from}: {reason}; pass that as --from, or --allow-holes to \
+             get what there is",
+            chosen.schema.name
+        ))),
+    }
+}
+
+/// Each is a snapshot, and how far it can be replayed.
+fn unbroken_stretches<'a>(
+    table: &'a Table,
+    leaf: &Leaf,
+    start: Position,
+    to: Position,
+) -> Vec<(&'a Snapshot, Position)> {
+    let mut stretches: Vec<(&Snapshot, Position)> = Vec::new();
+    // A leaf that has gone was last known where the hole that ends it begins.
+    let last_known = table
+        .holes
+        .iter()
+        .filter(|hole| hole.leaf == Some(leaf.id) && leaf.until.is_some_and(|until| hole.to == Some(until)));
+    let to = last_known.map(|hole| hole.from).chain(leaf.until).fold(to, Ord::min);
+    for snapshot in table.snapshots_of(leaf.id).filter(|snapshot| snapshot.position <= to) {
+        let breaks = table.holes.iter().filter(|hole| {
+            hole.kind == HoleKind::State && hole.concerns(leaf.id) && hole.overlaps(snapshot.position, to)
+        });
+        let end = breaks.map(|hole| hole.from).fold(to, Ord::min);
+        match stretches.last_mut() {
+            _ if end < start.max(snapshot.position) => {}
+            Some(last) if last.1 == end && snapshot.position <= start => last.0 = snapshot,
+            Some(last) if last.1 == end => {}
+            _ => stretches.push((snapshot, end)),
+        }
+    }
+    stretches
+}
+
+/// The latest time that is known to be no later than `position`.
+fn time_by(archive: &Archive, position: Position) -> Result<Time> {
+    let manifest = archive.first_manifest_where(|progress| progress.position >= position)?;
+    let known = manifest.content.after.filter(|after| after.position == position).or(manifest.before);
+    Ok(known.map(|progress| progress.complete_through).unwrap_or_default())
 }

@@ -4,6 +4,7 @@
 //! files that takes or why it cannot be known, `fold` finds out from their keys alone which rows
 //! survive, and only then are those rows read.
 
+mod change_fills;
 mod changes;
 mod choose;
 mod events;

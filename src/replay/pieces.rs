@@ -7,10 +7,11 @@ use super::plan::LeafPlan;
 use crate::archive::Archive;
 use crate::error::Result;
 use crate::manifest::DataFile;
-use crate::runtime::{cores, share_out};
+use crate::runtime::cores;
 use crate::scratch::{Extent, Scratch};
 
-const MOST_DOWNLOADS_AT_ONCE: u64 = 32;
+/// What a thread needs beside its file, to decode and encode.
+const WORKING_SPACE: usize = 16 << 20;
 
 pub(super) struct Pieces<'a> {
     archive: &'a Archive,
@@ -34,20 +35,23 @@ impl<'a> Pieces<'a> {
             end += file.rows;
             Piece { file: file.clone(), rows: end - file.rows..end, downloaded: None }
         };
-        let (mut all, downloads): (Vec<_>, _) = (plan.files.iter().map(piece).collect(), Scratch::default());
-        let largest = plan.files.iter().map(|file| file.size).max().unwrap_or(0);
-        let at_once = |most: u64| (memory as u64 / 2 / largest.max(1)).clamp(1, most) as usize;
+        let (mut all, downloads): (Vec<_>, Scratch) =
+            (plan.files.iter().map(piece).collect(), Scratch::default());
         if !archive.store().is_local() {
-            let changes: Vec<_> = (0..all.len()).filter(|index| all[*index].file.changes.is_some()).collect();
-            let download =
-                |index: &usize| Ok((*index, downloads.append(&archive.fetch(&all[*index].file)?)?));
-            let shares = share_out(&changes, at_once(MOST_DOWNLOADS_AT_ONCE), |share| {
-                share.map(download).collect::<Result<Vec<_>>>()
-            })?;
-            shares.into_iter().flatten().for_each(|(index, extent)| all[index].downloaded = Some(extent));
+            let parts = plan.files.iter().take_while(|file| file.changes.is_none()).count();
+            for (piece, bytes) in
+                all[parts..].iter_mut().zip(archive.fetch_ahead(&plan.files[parts..], memory / 2))
+            {
+                piece.downloaded = Some(downloads.append(&bytes?)?);
+            }
         }
-        let by_working_space = (memory / (16 << 20)).max(1);
-        Ok(Pieces { archive, all, threads: at_once(cores().min(by_working_space) as u64), downloads })
+        let largest = plan.files.iter().map(|file| file.size as usize).max().unwrap_or_default();
+        Ok(Pieces {
+            archive,
+            all,
+            threads: (memory / (2 * largest + WORKING_SPACE)).clamp(1, cores()),
+            downloads,
+        })
     }
 
     pub fn rows(&self) -> u64 {

@@ -1,11 +1,12 @@
 //! Read plans: which files give a table's state at a point, or why none can.
 
 use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
 use super::{Chosen, Moment};
 use crate::archive::Archive;
 use crate::error::{Error, Result};
-use crate::manifest::{DataFile, HoleKind, Leaf, Snapshot, Table};
+use crate::manifest::{DataFile, HoleKind, Leaf, LeafId, Snapshot, Table, TableId};
 use crate::model::{Column, ColumnId, Position};
 
 /// What to replay of one leaf: a snapshot, if any, and the changes after `from` up to `to`.
@@ -85,10 +86,7 @@ pub fn state<'a>(
         .min()
         .unwrap_or(moment.position);
     let ids: Vec<_> = chosen.iter().map(|chosen| chosen.table.id).collect();
-    let mut files: HashMap<_, Vec<_>> = HashMap::new();
-    for file in archive.files(&ids, oldest..=moment.position)? {
-        files.entry((file.table, file.leaf)).or_default().push(file);
-    }
+    let files = files_by_leaf(archive, &ids, oldest..=moment.position)?;
     let plan = |chosen: &Chosen<'a>, (leaf, snapshot): (&'a Leaf, &'a Snapshot)| {
         let files = files.get(&(chosen.table.id, leaf.id)).map_or(&[][..], Vec::as_slice);
         let plan =
@@ -100,6 +98,37 @@ pub fn state<'a>(
         .zip(bases)
         .map(|(chosen, bases)| Ok(bases?.into_iter().map(|base| plan(chosen, base)).collect()))
         .collect())
+}
+
+pub(super) fn files_by_leaf(
+    archive: &Archive,
+    tables: &[TableId],
+    range: RangeInclusive<Position>,
+) -> Result<HashMap<(TableId, LeafId), Vec<DataFile>>> {
+    let mut files: HashMap<_, Vec<_>> = HashMap::new();
+    for file in archive.files(tables, range)? {
+        files.entry((file.table, file.leaf)).or_default().push(file);
+    }
+    Ok(files)
+}
+
+/// A new partition may have been attached with rows in it. But one that was published from the
+/// start, had no change, and was empty at its snapshot `at`, as those made in advance are, never had any.
+pub(super) fn is_empty_until_its_snapshot(
+    archive: &Archive,
+    table: &Table,
+    leaf: &Leaf,
+    at: Position,
+) -> Result<bool> {
+    let found_empty =
+        table.snapshots_of(leaf.id).next().is_some_and(|first| first.position == at && first.rows == 0);
+    let joined_later = table.partitioned && table.leaves[0].since < leaf.since;
+    let seen_throughout =
+        !table.holes.iter().any(|hole| hole.concerns(leaf.id) && hole.overlaps(leaf.since, at));
+    Ok(found_empty
+        && joined_later
+        && seen_throughout
+        && archive.files(&[table.id], leaf.since..=at)?.iter().all(|file| file.leaf != leaf.id))
 }
 
 /// Each leaf at `moment`, with the newest snapshot that it can be replayed from.
@@ -140,6 +169,11 @@ pub(super) fn bases<'a>(
             ));
         }
         let Some(snapshot) = table.snapshots_of(leaf.id).rfind(|snapshot| snapshot.position <= first) else {
+            if let Some(later) = table.snapshots_of(leaf.id).next()
+                && is_empty_until_its_snapshot(archive, table, leaf, later.position)?
+            {
+                return Ok(None);
+            }
             let subject =
                 if table.partitioned { format!("its partition {}", leaf.name) } else { "it".into() };
             return Err(unknown(
@@ -149,10 +183,15 @@ pub(super) fn bases<'a>(
         };
         match table.break_between(leaf.id, snapshot.position, last) {
             Some(hole) => Err(unknown(hole.describe(), Some(leaf))),
-            None => Ok((leaf, snapshot)),
+            None => Ok(Some((leaf, snapshot))),
         }
     };
-    table.leaves.iter().filter(|leaf| leaf.exists_within(first, last)).map(base).collect()
+    table
+        .leaves
+        .iter()
+        .filter(|leaf| leaf.exists_within(first, last))
+        .filter_map(|leaf| base(leaf).transpose())
+        .collect()
 }
 
 /// What to tell the user if a table's name or columns may already have been others at `moment`.

@@ -27,7 +27,9 @@ pub fn read_state<S: RowSink>(
 ) -> Result<Vec<S::Output>> {
     let pieces = Pieces::new(archive, plan, memory)?;
     let mut fold = Fold::new(plan, &pieces, Purpose::State, memory)?;
-    let fill = Fill::new(plan, &pieces, std::mem::take(&mut fold.gaps), |row| fold.survives(row))?;
+    let fill = Fill::new(plan, &pieces, std::mem::take(&mut fold.gaps), Default::default(), |row| {
+        fold.survives(row)
+    })?;
     share_out(&pieces.all, pieces.threads, |share| {
         let mut sink = new_sink();
         for piece in share {

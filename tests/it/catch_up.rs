@@ -150,8 +150,12 @@ fn a_run_that_falls_behind_goes_back_to_windows() {
     let (postgres, walden) = archived(BULK, &[]);
     let run = walden.start(&["--catch-up-window", "1MiB", "--flush-interval", "200ms"]);
     // A walsender that gets no time is the surest way to fall behind.
-    let sender =
-        || postgres.rows("select pid from pg_stat_replication").pop().and_then(|mut row| row.remove(0));
+    let sender = || {
+        postgres
+            .rows("select pid from pg_stat_replication where write_lsn is not null")
+            .pop()
+            .and_then(|mut row| row.remove(0))
+    };
     eventually("the stream is up", || sender().is_some());
     let sender = nix::unistd::Pid::from_raw(sender().unwrap().parse().unwrap());
     nix::sys::signal::kill(sender, nix::sys::signal::Signal::SIGSTOP).unwrap();

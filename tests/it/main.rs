@@ -5,6 +5,7 @@ mod harness;
 
 mod catch_up;
 mod crashes;
+mod exclusions;
 mod format;
 mod model;
 mod points;

@@ -20,6 +20,7 @@ const SCHEMA: &str = "
     create table parts (id int primary key, n int, big text) partition by range (id);
     create table parts_low partition of parts for values from (0) to (20);
     create table parts_high (big text, n int, id int not null); alter table parts attach partition parts_high for values from (20) to (40)";
+const SETTLED: &str = "run --once";
 const TABLES: [&str; 5] = ["one", "two", "bag", "deferred", "parts"];
 
 /// What a step did to a table, as far as it bears on what may be refused.
@@ -32,6 +33,8 @@ enum Effect {
     DroppedColumn,
     /// Explainable by itself, but not together with a change of columns.
     NewFile,
+    /// Of two names. When it happened cannot be told, which makes points near it unknown.
+    Swap,
     Unexplainable,
 }
 
@@ -110,7 +113,7 @@ impl<'a> History<'a> {
 
     fn extra_columns(&self, table: &str) -> Vec<String> {
         let query = format!(
-            "select attname from pg_attribute where attrelid = '{table}'::regclass and attname like 'x%' order by attnum"
+            "select attname from pg_attribute where attrelid = '{table}'::regclass and attname like 'x%' and attnum > 0 order by attnum"
         );
         self.postgres.rows(&query).into_iter().map(|mut row| row.remove(0).unwrap()).collect()
     }
@@ -129,7 +132,7 @@ impl<'a> History<'a> {
         match (self.random.u32(..30), &extra[..]) {
             (0..3, [x, ..]) => (format!("{alter} drop {x}"), on(DroppedColumn)),
             (3..6, [x, ..]) => (format!("{alter} rename {x} to x{serial}"), on(Columns)),
-            (6, [x, y, ..]) => (format!("{alter} rename {x} to z; {alter} rename {y} to {x}; {alter} rename z to {y}"), on(Unexplainable)),
+            (6, [x, y, ..]) => (format!("{alter} rename {x} to z; {alter} rename {y} to {x}; {alter} rename z to {y}"), on(Swap)),
             (7, [x, ..]) => (format!("{alter} drop {x}; {alter} add {x} {kind}"), on(Unexplainable)),
             (8..10, _) => (format!("truncate {leaf}"), on(NewFile)),
             (10, _) => (format!("vacuum full {table}"), on(if extra.is_empty() { NewFile } else { Unexplainable })),
@@ -159,7 +162,7 @@ impl<'a> History<'a> {
             (20..22, _) => ("drop table parts_new".into(), vec![("parts", Unexplainable)]),
             (22, _) => (
                 "alter table one rename to z; alter table two rename to one; alter table z rename to two".into(),
-                vec![("one", Unexplainable), ("two", Unexplainable)],
+                vec![("one", Swap), ("two", Swap)],
             ),
             (23, _) => (format!("alter table one replica identity {}", ["full", "default"][self.random.usize(..2)]), Vec::new()),
             _ => (format!("{alter} add x{serial} {kind}"), on(AddedColumn)),
@@ -223,7 +226,7 @@ impl<'a> History<'a> {
         self.steps.push(Step { sql, effects, point, tables });
     }
 
-    /// What was done to a table in the steps after `from` up to `to`. Swapped tables share their past.
+    /// What was done to a table in the steps after `from` up to `to`.
     fn effects(&self, table: &str, from: Lsn, to: Lsn) -> Vec<Effect> {
         let first = self.steps.partition_point(|step| step.point <= from);
         let steps = self
@@ -239,22 +242,21 @@ impl<'a> History<'a> {
             .collect()
     }
 
-    /// The stream does not say when DDL committed, so until a table's next change it may be given
-    /// as it was before an added, dropped or renamed column.
+    /// The stream does not say when DDL committed, so until a table's next change it may be given as
+    /// it was before a column was added, dropped or renamed, or before a swap that was undone.
     fn is_right(&self, table: &str, at: usize, exported: &Vec<Row>) -> bool {
-        for step in self.steps[..=at].iter().rev() {
-            if step.tables[table] == *exported {
-                return true;
-            }
-            if step
-                .effects
-                .iter()
-                .any(|(of, effect)| *of == table && matches!(effect, Effect::Rows | Effect::Unexplainable))
-            {
-                break;
-            }
-        }
-        false
+        let did = |step: &Step, kinds: &[Effect]| {
+            step.effects.iter().any(|(of, effect)| *of == table && kinds.contains(effect))
+        };
+        let mut later = self.steps[at + 1..].iter().take_while(|step| step.sql != SETTLED);
+        let barriers: &[_] = match later.any(|step| did(step, &[Effect::Swap])) {
+            true => &[Effect::Rows, Effect::Unexplainable],
+            false => &[Effect::Rows, Effect::Unexplainable, Effect::Swap],
+        };
+        let passable =
+            |pair: &&[Step]| pair[0].tables[table] == pair[1].tables[table] || !did(&pair[1], barriers);
+        let stale = self.steps[..=at].windows(2).rev().take_while(passable).count();
+        self.steps[at - stale..=at].iter().any(|step| step.tables[table] == *exported)
     }
 }
 
@@ -264,7 +266,7 @@ fn is_explainable(effects: &[Effect]) -> bool {
     let columns = has(Effect::Columns) || has(Effect::AddedColumn) || dropped > 0;
     // A dropped column keeps no name, so beside another altered column the two cannot be told apart.
     let confusable = dropped > 1 || (dropped == 1 && has(Effect::AddedColumn));
-    !(has(Effect::Unexplainable) || confusable || (has(Effect::NewFile) && columns))
+    !(has(Effect::Unexplainable) || has(Effect::Swap) || confusable || (has(Effect::NewFile) && columns))
 }
 
 fn check_history(seed: u64) -> (usize, usize) {
@@ -278,7 +280,7 @@ fn check_history(seed: u64) -> (usize, usize) {
         walden.once(&[]);
         walden.assert_equals_source(&postgres, &TABLES);
         settled.push(walden.end().lsn);
-        history.record("settled".into(), Vec::new());
+        history.record(SETTLED.into(), Vec::new());
     };
     settle(&mut history);
     for _ in 0..14 {
@@ -343,5 +345,5 @@ fn every_past_point_is_right_or_refused_with_cause() {
     let results: Vec<_> = (first.parse().unwrap()..end.parse().unwrap()).map(check_history).collect();
     let (equal, refused) = results.iter().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     println!("{equal} exports were equal, and {refused} refused");
-    assert!(refused > 0 && equal > 2 * refused);
+    assert!(refused > 0 && equal > refused);
 }

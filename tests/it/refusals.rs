@@ -210,3 +210,20 @@ fn another_databases_archive_and_another_archives_slot() {
     assert_eq!(walden.manifests(), before);
     assert!(!walden.path("second").exists());
 }
+
+#[test]
+fn a_publication_that_hides_partitions() {
+    let schema = format!("{KEYED}; create publication p for all tables with (publish_via_partition_root)");
+    let (postgres, walden) = archived(&schema, &["--publication", "p"]);
+    postgres.each(&[
+        "create table parts (id int primary key) partition by list (id); create table part partition of parts default",
+        "insert into parts values (1)",
+    ]);
+    walden.fails(2, &["run"], &["publish_via_partition_root", "turn that off"]);
+    postgres.each(&[
+        "alter publication p set (publish_via_partition_root = false)",
+        "insert into parts values (2)",
+    ]);
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["parts"]);
+}

@@ -154,15 +154,65 @@ fn history_has_one_version_a_key_a_transaction() {
     let recent = parse_csv(&walden.ok(&["history", "--table", "t", "--from", &states[2].0, "--output", "-"]));
     assert_eq!(recent.iter().map(|row| row[1].as_deref().unwrap()).collect::<Vec<_>>(), ["v", "b", "d"]);
 
-    postgres.run("alter table t alter v type text using upper(v)");
+    postgres.run("alter table t alter v type bytea using upper(v)::bytea");
     walden.once(&[]);
-    let across = ["history", "--table", "t", "--from", &states[0].0, "--output", "-"];
-    walden.fails(3, &across, &["is known only from", "it was rewritten", "--allow-holes"]);
+    let across = ["history", "--table", "t", "--from", &states[3].0, "--output", "-"];
+    walden.fails(3, &across, &["is complete only from", "changed its type", "--allow-holes"]);
+    walden.fails(3, &["history", "--table", "t", "--output", "-"], &["is complete only from"]);
+    let both_sides = parse_csv(&walden.ok(&[&across[..], &["--allow-holes"]].concat()));
+    let shown = |row: &Row| format!("{:?} {:?} {}", row[1], row[3], row[5].is_some());
     assert_eq!(
-        parse_csv(&walden.ok(&[&across[..], &["--allow-holes"]].concat()))[1..]
-            .iter()
-            .map(|row| row[1].clone())
-            .collect::<Vec<_>>(),
-        [Some("D".into())]
+        both_sides.iter().map(shown).collect::<Vec<_>>(),
+        [r#"Some("v") Some("v__2") true"#, r#"None Some("d") true"#, r#"Some("\\x44") None false"#]
     );
+}
+
+#[test]
+fn history_is_complete_across_partitions_made_in_advance_and_no_others() {
+    let schema = "create table t (id int primary key) partition by list (id); create table t1 partition of t for values in (1)";
+    let (postgres, walden) = archived(schema, &[]);
+    let history = ["history", "--table", "t", "--output", "-"];
+    assert_replays(
+        &postgres,
+        &walden,
+        &["t"],
+        &["create table t2 partition of t for values in (2)", "insert into t values (1)"],
+    );
+    postgres.run("insert into t values (2)");
+    walden.once(&[]);
+    assert_eq!(walden.ok(&history).lines().count(), 3);
+
+    let (before, rows) = (walden.end().to_string(), postgres.table("t"));
+    postgres.each(&[
+        "create table t3 partition of t for values in (3)",
+        "insert into t values (3)",
+        "delete from t3",
+    ]);
+    walden.once(&[]);
+    assert_eq!(walden.export("t", &before), rows);
+    walden.fails(3, &history, &["public.t3 has no earlier snapshot"]);
+}
+
+#[test]
+fn a_key_that_changes_more_often_than_fits_in_memory() {
+    let (postgres, walden) = archived("create table bag (v int)", &["--keyless", "full"]);
+    postgres.each(&[
+        "insert into bag select 7 from generate_series(1, 300000)",
+        "delete from bag where ctid < '(1000,0)'",
+    ]);
+    walden.once(&[]);
+    let walden = walden.with("WALDEN_MEMORY", "16MiB");
+    assert!(walden.export("bag", "latest") == postgres.table("bag"));
+}
+
+#[test]
+fn a_time_before_ddl_gives_the_columns_of_then() {
+    let (postgres, walden) = archived("create table t (id int primary key, v text)", &[]);
+    postgres.run("insert into t values (1, 'kept')");
+    let (time, rows) = (postgres.value("select clock_timestamp()"), postgres.table("t"));
+    postgres.run("alter table t drop v; alter table t rename to u");
+    walden.once(&[]);
+    assert_eq!(walden.export("t", &time), rows);
+    let notes = walden.json(&["export", "--at", &time, "--output", "out"])["notes"].to_string();
+    assert!(notes.contains("public.t was altered between"), "{notes}");
 }

@@ -107,7 +107,7 @@ fn what_the_stream_does_not_show_is_a_hole_that_heals() {
     ] {
         let (before, rows) = (walden.end().to_string(), postgres.table("t"));
         postgres.run(ddl);
-        let after = postgres.now();
+        let (after, time) = (postgres.now(), postgres.value("select clock_timestamp()"));
         postgres.run("update t set id = id + 1");
         walden.once(&[]);
         assert_eq!(walden.export("t", &before), rows, "{ddl}");
@@ -115,7 +115,7 @@ fn what_the_stream_does_not_show_is_a_hole_that_heals() {
         walden.assert_equals_source(&postgres, &["t"]);
         // Only a gap in the publication loses changes.
         assert_eq!(
-            walden.outcome(&["changes", "--from", &before]).0,
+            walden.outcome(&["changes", "--from", &before, "--to", &time]).0,
             Some(if ddl.contains("publication") { 3 } else { 0 }),
             "{ddl}"
         );
@@ -222,6 +222,11 @@ fn partitions_that_come_and_go_unseen_are_holes() {
         (
             "create table t3 partition of t for values in (3); insert into t values (3, 3)",
             "drop table t3",
+            "may have been a partition",
+        ),
+        (
+            "create table t4 partition of t for values in (4); insert into t values (4, 4)",
+            "alter table t detach partition t4",
             "may have been a partition",
         ),
         ("alter table t detach partition t2", "update t2 set v = 'alone'", "attached or detached"),

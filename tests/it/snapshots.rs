@@ -202,3 +202,40 @@ fn a_publication_that_leaves_out_operations_gives_changes_but_no_state() {
     walden.assert_unknown("t", "latest", "leaves out some of insert, update, delete and truncate");
     walden.fails(3, &["snapshot", "--table", "t"], &["could not be kept current"]);
 }
+
+#[test]
+fn once_gives_up_on_a_table_that_it_may_not_read() {
+    let (postgres, walden) = database(
+        "create role app login replication; create table t (id int primary key); grant select on t to app;
+         create publication p for all tables",
+    );
+    let walden = walden.with("WALDEN_SOURCE", &postgres.url_for("app", "postgres"));
+    walden.once(&["--publication", "p"]);
+    postgres.run("create table closed (id int primary key); insert into t values (1)");
+    walden.fails(
+        2,
+        &["run", "--once"],
+        &["the changes are archived, but public.closed has no snapshot", "permission denied"],
+    );
+    walden.assert_equals_source(&postgres, &["t"]);
+    postgres.run("grant select on closed to app");
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["closed"]);
+}
+
+#[test]
+fn a_snapshot_holds_no_lock_on_the_catalog_and_leaves_no_slot_when_killed() {
+    let (postgres, walden) = with_a_slow_table();
+    let run = walden.spawn(&["run"]);
+    eventually("the copy has begun", || is_copying_slow(&postgres));
+    postgres.each(&["set lock_timeout = '3s'", "vacuum full pg_inherits"]);
+    drop(run);
+
+    let blocker = postgres.session();
+    blocker.run("begin; insert into fast values (2)");
+    let (run, slots) =
+        (walden.spawn(&["run"]), || postgres.value("select count(*) from pg_replication_slots"));
+    eventually("the snapshot waits for the transaction", || slots() == "2");
+    drop(run);
+    eventually("its slot has gone", || slots() == "1");
+}

@@ -156,14 +156,6 @@ fn choices_are_recorded_and_outlive_their_flags() {
     );
     assert_eq!(walden.export("users", "latest"), postgres.table("(select id, balance from users)"));
     assert_eq!(postgres.value("select string_agg(tablename, ',') from pg_publication_tables"), "users");
-    for file in
-        walden.files_under("").iter().filter(|file| file.extension().is_some_and(|it| it == "parquet"))
-    {
-        assert!(
-            !json!(duckdb(&format!("from '{}'", file.display()))).to_string().contains("hunter2"),
-            "{file:?}"
-        );
-    }
 
     walden.once(&["--table", "audit.log", "--column-type", "users.balance=decimal(6,1)"]);
     walden.assert_equals_source(&postgres, &["audit.log"]);

@@ -50,12 +50,14 @@ fn with_no_writer_the_missing_changes_come_from_a_copy_of_the_slot() {
     let before = (walden.files_under(""), postgres.confirmed());
     let result = walden.json(&["verify", "--source", &postgres.url()]);
     assert_eq!(
-        pick(result["tables"].as_array().unwrap(), &["table", "source_rows", "archive_rows"]),
+        pick(result["source"]["tables"].as_array().unwrap(), &["table", "source_rows", "archive_rows"]),
         [r#""public.bag" 2 2"#, r#""public.t" 900 900"#]
     );
     assert_eq!((walden.files_under(""), postgres.confirmed()), before);
     // The variable alone does not ask for the source.
-    assert_eq!(walden.json(&["verify"])["tables"].as_array().unwrap().len(), 0);
+    assert!(walden.json(&["verify"])["source"].is_null());
+    postgres.run("create table late (id int primary key)");
+    assert!(walden.ok(&["verify", "--source", &postgres.url()]).contains("public.late: NOT IN THE ARCHIVE"));
 }
 
 #[test]

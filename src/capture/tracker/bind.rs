@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use tracing::warn;
+
 use super::align::{Seen, align};
 use super::observe::Directory;
 use super::versions::{Shape, ShapeColumn};
@@ -10,6 +12,7 @@ use crate::error::Result;
 use crate::manifest::{Attribute, Facts, HoleKind, TableId};
 use crate::model::Position;
 use crate::pgoutput::Relation;
+use crate::postgres::catalog;
 
 pub(super) const AMBIGUOUS: &str =
     "columns were dropped and added in a way that the stream does not tell apart";
@@ -41,9 +44,12 @@ impl Tracker {
         last_change: &dyn Fn(TableId) -> Option<Position>,
     ) -> Result<Option<Binding>> {
         let oid = message.oid;
-        if self.reading.relations.get(&oid).is_some_and(|it| it.facts.is_none() && !it.partitioned)
-            && !self.live.contains_key(&oid)
-        {
+        let unwanted = self.reading.relations.get(&oid).filter(|it| it.facts.is_none() && !it.partitioned);
+        if let Some(relation) = unwanted.filter(|_| !self.live.contains_key(&oid)) {
+            let publication = self.reading.publication.as_ref();
+            if relation.ancestors.is_empty() && !publication.is_some_and(|it| it.covers(relation)) {
+                self.mark_possible_roots(message, at);
+            }
             return Ok(None);
         }
         let (place, numbers) = match self.as_last_known(message) {
@@ -59,6 +65,9 @@ impl Tracker {
                 else {
                     return Ok(None);
                 };
+                if self.may_have_been_a_partition(place) {
+                    self.mark_possible_roots(message, at);
+                }
                 (place, self.number_columns(place, message, at)?)
             }
         };
@@ -215,8 +224,9 @@ impl Tracker {
         })
     }
 
-    /// A relation that came and went between two readings. Its changes are kept as a table of their own.
-    fn add_unseen(&mut self, message: &Relation, at: Position) -> Option<Place> {
+    /// A relation that is new and no partition now may have been one when these rows were written.
+    /// The stream does not say of which table, so each with its columns gets a hole.
+    fn mark_possible_roots(&mut self, message: &Relation, at: Position) {
         let span = (at.just_before(), Some(at.at(self.reading.after)));
         let could_be_its_root = self.tables.values().filter(|table| {
             let has_its_columns = |schema: &crate::model::Schema| {
@@ -240,13 +250,27 @@ impl Tracker {
                 );
             }
         }
-        let (oid, name) = (message.oid, &message.name);
-        if !self.capture.includes(&[name])
-            && (!self.capture.owns_publication || self.capture.excludes(&[name]))
-        {
+    }
+
+    /// A relation that came and went between two readings. Its changes are kept as a table of their own.
+    fn add_unseen(&mut self, message: &Relation, at: Position) -> Option<Place> {
+        let (oid, name, capture) = (message.oid, &message.name, &self.capture);
+        let chosen =
+            if capture.owns_publication { !capture.excludes(&[name]) } else { capture.includes(&[name]) };
+        let is_excluded_root =
+            |it: &catalog::Relation| it.partitioned && capture.excludes(&self.reading.lineage(it));
+        let maybe_excluded =
+            !capture.owns_publication && self.reading.relations.values().any(is_excluded_root);
+        if capture.excluded_partitions.contains(&oid) {
+            return None;
+        } else if !chosen || maybe_excluded {
+            if chosen && self.reported.insert(name.to_string()) {
+                warn!("left out: {name} is gone, and may have been a partition of an excluded table");
+            }
+            self.mark_possible_roots(message, at);
             return None;
         }
-        let place = self.add_leaf(&mut Directory::of(self), oid, name, oid, name, span.0);
+        let place = self.add_leaf(&mut Directory::of(self), oid, name, oid, name, at.just_before());
         self.leaf_mut(place).unreplayable =
             Some(format!("{name} was gone before walden saw it in the catalog"));
         self.pending.insert(oid, Pending { at: self.reading.after, sighting: None });

@@ -89,6 +89,11 @@ impl Tracker {
             tracker.tables.insert(TableId::MESSAGES, Table::messages(progress.position));
             tracker.observe(progress.position, true);
         } else {
+            // Rows that were committed without a check after them were taken at their word too.
+            for (oid, place) in &tracker.live {
+                let verified = tracker.leaf(*place).verified.unwrap_or(progress.verified);
+                tracker.assumed.extend((verified < progress.position).then(|| (*oid, verified.just_after())));
+            }
             tracker.consider_reading(progress.position, may_publish)?;
         }
         Ok(tracker)
@@ -189,7 +194,13 @@ impl Tracker {
         let (table, reason) = (self.table_mut(table), reason.into());
         let same =
             |hole: &Hole| (hole.kind, hole.leaf, &hole.reason) == (kind, leaf, &reason) && hole.from <= from;
-        let index = table.holes.iter().rposition(|hole| same(hole) && hole.to.is_none_or(|end| from <= end));
+        // Until a snapshot comes, state is unknown after such a hole anyway.
+        let unhealed =
+            |end| kind == HoleKind::State && table.snapshots.last().is_none_or(|last| last.position < end);
+        let index = table
+            .holes
+            .iter()
+            .rposition(|hole| same(hole) && hole.to.is_none_or(|end| from <= end || unhealed(end)));
         let index = index.unwrap_or_else(|| {
             let hole = Hole { id: table.holes.len() as u32, kind, leaf, from, to, reason, awaits_xid: None };
             if kind == HoleKind::State && !table.snapshots.is_empty() {
@@ -211,14 +222,27 @@ pub(super) fn live_leaves(tables: &Tables) -> HashMap<u32, Place> {
 
 /// A table that is being captured stays so when it is renamed, unless into an excluded name.
 pub(super) fn wanted(capture: &Capture, live: &HashMap<u32, Place>) -> impl Fn(u32, &[&TableName]) -> bool {
-    |oid, lineage| capture.includes(lineage) || (live.contains_key(&oid) && !capture.excludes(lineage))
+    |oid, lineage| {
+        let detached_from_excluded = lineage.len() == 1 && capture.excluded_partitions.contains(&oid);
+        !detached_from_excluded
+            && (capture.includes(lineage) || (live.contains_key(&oid) && !capture.excludes(lineage)))
+    }
 }
 
 pub(super) fn require_publication(reading: &Reading, capture: &Capture) -> Result<()> {
-    reading.publication.as_ref().map(drop).ok_or_else(|| {
-        Error::needs_person(format_args!(
-            "publication {} has been dropped, so changes since are lost to this archive; start a new one",
-            capture.publication
-        ))
-    })
+    let name = &capture.publication;
+    let publishes_partitions =
+        || reading.leaves().any(|(leaf, facts)| !facts.routes.is_empty() && leaf.root() != leaf.oid);
+    match &reading.publication {
+        None => Err(Error::needs_person(format_args!(
+            "publication {name} has been dropped, so changes since are lost to this archive; start a new one"
+        ))),
+        Some(publication) if publication.via_root && publishes_partitions() => {
+            Err(Error::settings(format_args!(
+                "publication {name} has publish_via_partition_root, which hides the truncation of a partition; \
+             turn that off, or exclude the partitioned tables"
+            )))
+        }
+        Some(_) => Ok(()),
+    }
 }

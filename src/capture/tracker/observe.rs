@@ -12,6 +12,14 @@ use crate::model::{Position, TableName};
 impl Tracker {
     pub(super) fn observe(&mut self, position: Position, first_start: bool) {
         let now = position.at(self.reading.after);
+        for partition in
+            self.reading.relations.values().filter(|it| !it.partitioned && !it.ancestors.is_empty())
+        {
+            match self.capture.excludes(&self.reading.lineage(partition)[1..]) {
+                true => self.capture.excluded_partitions.insert(partition.oid),
+                false => self.capture.excluded_partitions.remove(&partition.oid),
+            };
+        }
         let mut sightings = self.sightings();
         self.mark_reused_names(&sightings, now);
         let mut live: Vec<_> = self.live.iter().map(|(oid, place)| (*place, *oid)).collect();
@@ -33,7 +41,8 @@ impl Tracker {
                 &sighting.name,
                 sighting.root,
                 &sighting.facts.table_name,
-                self.verified,
+                // At the last check it was not there.
+                if first_start { self.verified } else { self.verified.just_after() },
             );
             if !first_start {
                 self.mark_start_of_capture(place, &sighting.facts);
@@ -68,9 +77,28 @@ impl Tracker {
         });
         captured
             .map(|(leaf, facts)| {
-                (leaf.oid, Sighting { name: leaf.name.clone(), root: leaf.root(), facts: facts.clone() })
+                (
+                    leaf.oid,
+                    Sighting {
+                        name: leaf.name.clone(),
+                        root: leaf.root(),
+                        facts: self.without_secrets(leaf.oid, facts),
+                    },
+                )
             })
             .collect()
+    }
+
+    /// An excluded column's default is the value of every older row, and facts go into the log.
+    fn without_secrets(&self, oid: u32, facts: &Facts) -> Facts {
+        let (mut facts, table) = (facts.clone(), self.live.get(&oid).map(|(table, _)| &self.tables[table]));
+        for column in facts.attributes.iter_mut().filter(|column| column.missing_value.is_some()) {
+            let recorded = table.is_some_and(|table| table.excluded.contains(&column.table_number));
+            column
+                .missing_value
+                .take_if(|_| recorded || self.capture.excludes_column(&facts.table_name, &column.name));
+        }
+        facts
     }
 
     fn observe_leaf(&mut self, oid: u32, place: Place, sighting: Option<Sighting>, now: Position) {
@@ -84,9 +112,8 @@ impl Tracker {
             }
         };
         if known == sighting && (known.is_some() || self.pending.contains_key(&oid)) {
-            if let (Some(pending), Some(_)) = (self.pending.get_mut(&oid), held_at) {
-                pending.at = now.lsn;
-            }
+            // While it was locked, its messages and the user's choices may have got ahead of its version.
+            self.pending.extend(held_at.map(|_| (oid, Pending { at: now.lsn, sighting })));
             return;
         }
         match (&known, &sighting) {
@@ -161,7 +188,10 @@ impl Tracker {
     fn await_open_writers(&mut self, only: (TableId, Option<LeafId>), from: Position, reason: &str) {
         let unassigned = self.reading.open.unassigned;
         self.add_hole(only, HoleKind::Changes, (from, None), reason);
-        let open = self.table_mut(only.0).holes.iter_mut().filter(|hole| hole.to.is_none());
+        // A hole from when the same relation left the publication ends with this one.
+        let Table { holes, leaves, .. } = self.table_mut(only.0);
+        let oid_of = |leaf: Option<LeafId>| leaf.map(|leaf| leaves[leaf.0 as usize].oid);
+        let open = holes.iter_mut().filter(|hole| hole.to.is_none() && oid_of(hole.leaf) == oid_of(only.1));
         open.for_each(|hole| hole.awaits_xid = Some(unassigned));
     }
 
@@ -204,9 +234,22 @@ impl Tracker {
             }
         }
         for (table, name) in concerned {
-            let reason = format!("the name {name} passed from one table to another");
-            self.add_hole((table, None), HoleKind::Interval, (self.verified, Some(now)), reason);
+            self.mark_reused_name(table, &name, (self.verified, Some(now)));
         }
+    }
+
+    pub(super) fn mark_reused_name(
+        &mut self,
+        table: TableId,
+        name: &TableName,
+        span: (Position, Option<Position>),
+    ) {
+        self.add_hole(
+            (table, None),
+            HoleKind::Interval,
+            span,
+            format!("the name {name} passed from one table to another"),
+        );
     }
 
     pub(super) fn add_leaf(
@@ -246,6 +289,9 @@ impl Tracker {
             let (at, mut place) = (position.at(at), self.live[&oid]);
             let sighting = self.pending.remove(&oid).and_then(|pending| pending.sighting);
             if sighting.as_ref().is_none_or(|new| new.root != self.tables[&place.0].oid) {
+                let known = self.leaf(place).facts.iter().flat_map(|facts| &facts.attributes);
+                let excluded = known.filter(|it| self.tables[&place.0].excluded.contains(&it.table_number));
+                let excluded: Vec<_> = excluded.map(|it| it.number).collect();
                 self.end_leaf(oid, place, at)?;
                 let Some(moved) = &sighting else { continue };
                 place = self.add_leaf(
@@ -256,6 +302,12 @@ impl Tracker {
                     &moved.facts.table_name,
                     at,
                 );
+                // Excluded columns stay so in whatever table a partition comes to be part of.
+                let renumbered = excluded
+                    .iter()
+                    .filter_map(|number| moved.facts.attribute(*number))
+                    .map(|it| it.table_number);
+                self.table_mut(place.0).excluded.extend(renumbered);
             }
             let Some(Sighting { name, facts, .. }) = sighting else { continue };
             self.version_from_facts(place, &facts, at, last_change(place.0))?;

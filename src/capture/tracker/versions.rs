@@ -7,7 +7,7 @@ use tracing::{info, warn};
 use super::{Place, Tracker};
 use crate::columns::same_text_type;
 use crate::error::Result;
-use crate::manifest::{Facts, HoleKind, TableId};
+use crate::manifest::{Facts, HoleKind, Table, TableId};
 use crate::model::{Column, ColumnId, PgType, Position, Schema, TableName, unique_field_name};
 use crate::postgres::types::sample_numeric;
 
@@ -58,9 +58,10 @@ impl Tracker {
         let known = self.tables[&place.0].schemas.iter().flat_map(|schema| &schema.columns);
         let mut next_id = known.clone().map(|column| column.id.next()).max().unwrap_or(ColumnId::FIRST);
         let mut fields: HashSet<_> = known.map(|column| column.field.to_lowercase()).collect();
+        let inherited = self.exclusions_of_possible_roots(place, &shape);
         for seen in &shape.columns {
             let names = self.names_of(place, &shape.name, seen);
-            if self.excludes(place, seen.number, &names) {
+            if self.excludes(place, seen.number, &names, inherited.contains(&seen.name)) {
                 continue;
             }
             let info = self.type_info(seen.pg_type)?;
@@ -119,6 +120,17 @@ impl Tracker {
     fn add_version(&mut self, table: TableId, new: Schema) {
         if let (Some(old), Some(from)) = (self.tables[&table].schemas.last().cloned(), new.previous_until) {
             info!(table = %new.name, version = new.version, "new schema version");
+            // The catalog shows no such swap if it is undone before the next reading.
+            let holds_name = |other: &&Table| {
+                other.live_leaves().next().is_some()
+                    && other.schemas.last().is_some_and(|it| it.name == new.name)
+            };
+            if let Some(holder) =
+                self.tables.values().filter(|_| old.name != new.name).find(holds_name).map(|it| it.id)
+            {
+                let span = (from, Some(new.since.max(from.at(self.reading.after))));
+                [table, holder].into_iter().for_each(|table| self.mark_reused_name(table, &new.name, span));
+            }
             if old.key.iter().any(|id| new.index_of(*id).is_none()) {
                 self.add_hole((table, None), HoleKind::State, (from, Some(new.since)), "its key changed");
             }
@@ -155,10 +167,39 @@ impl Tracker {
         tables.flat_map(|table| columns.clone().map(|column| (table.clone(), column.clone()))).collect()
     }
 
+    /// A new table with just the columns of a partitioned one may have been its partition, unseen.
+    fn exclusions_of_possible_roots(&self, place: Place, shape: &Shape) -> HashSet<String> {
+        let roots = self.tables.values().filter(|table| table.partitioned && !table.excluded.is_empty());
+        let mut names = HashSet::new();
+        for root in roots.filter(|_| self.may_have_been_a_partition(place)) {
+            let columns = self.reading.relations.get(&root.oid).into_iter().flat_map(|root| &root.columns);
+            let columns = columns.map(|column| &column.attribute);
+            if shape.columns.iter().all(|own| columns.clone().any(|it| it.name == own.name)) {
+                names.extend(
+                    columns.filter(|it| root.excluded.contains(&it.number)).map(|it| it.name.clone()),
+                );
+            }
+        }
+        names
+    }
+
+    /// Whether it is a plain table that has appeared since the first start, and since the stream's position.
+    pub(super) fn may_have_been_a_partition(&self, place: Place) -> bool {
+        let (leaf, start) = (self.leaf(place), self.tables[&TableId::MESSAGES].leaves[0].since);
+        !self.tables[&place.0].partitioned && leaf.facts.is_none() && leaf.since > start
+    }
+
     /// Once excluded, always: a rename must not let a secret in.
-    fn excludes(&mut self, place: Place, number: i16, names: &[(TableName, String)]) -> bool {
+    fn excludes(
+        &mut self,
+        place: Place,
+        number: i16,
+        names: &[(TableName, String)],
+        inherited: bool,
+    ) -> bool {
         let table = &self.tables[&place.0];
-        if table.excluded.contains(&number) {
+        // A column that no reading has shown may be an excluded one under another name.
+        if table.excluded.contains(&number) || (number < 0 && !table.excluded.is_empty()) {
             return true;
         }
         // A relation that we never saw in the catalog may have been a partition of any table.
@@ -172,7 +213,7 @@ impl Tracker {
                         .iter()
                         .any(|pattern| pattern.matches_in_any_table(column)))
         };
-        let excluded = names.iter().any(named);
+        let excluded = inherited || names.iter().any(named);
         if excluded
             && table.schemas.iter().flat_map(|schema| &schema.columns).any(|column| column.number == number)
         {

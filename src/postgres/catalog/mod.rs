@@ -70,6 +70,11 @@ struct Listing {
 }
 
 impl Publication {
+    /// Whether it publishes a table that is no partition.
+    pub fn covers(&self, table: &Relation) -> bool {
+        self.all_tables || self.lists(table.oid) || self.schemas.contains_key(&table.namespace)
+    }
+
     pub fn lists(&self, table: u32) -> bool {
         self.listings.contains_key(&table)
     }

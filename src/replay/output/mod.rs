@@ -8,40 +8,59 @@ mod table;
 use std::fs::Permissions;
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use change_parquet::write_change_parquet;
 pub use debezium::write_debezium;
 pub use jsonl::write_jsonl;
 pub use table::{TableFormat, write_history, write_table};
 
+use tempfile::TempPath;
+
 use crate::error::{Error, Failure, Result};
 
 /// The path that means stdout.
 pub const STDOUT: &str = "-";
 
-/// Makes a file that appears only once it is whole.
-pub fn create<T>(path: &Path, write: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>) -> Result<T> {
-    if path == Path::new(STDOUT) {
-        return write(&mut std::io::stdout());
+/// Files that appear only once all of them are whole.
+#[derive(Default)]
+pub struct OutputFiles(Vec<(TempPath, PathBuf)>);
+
+impl OutputFiles {
+    pub fn write<T>(
+        &mut self,
+        path: &Path,
+        write: impl FnOnce(&mut (dyn Write + Send)) -> Result<T>,
+    ) -> Result<T> {
+        if path == Path::new(STDOUT) {
+            return write(&mut std::io::stdout());
+        }
+        if path.to_string_lossy().contains("://") {
+            return Err(Error::settings(
+                "--output is a local path; write there, and copy the result to the bucket",
+            ));
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        std::fs::create_dir_all(folder).map_err(|error| failed(path, error))?;
+        let unfinished = tempfile::Builder::new()
+            .prefix(".walden-")
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder);
+        let mut unfinished = unfinished.map_err(|error| failed(path, error))?;
+        let written = write(unfinished.as_file_mut())?;
+        self.0.push((unfinished.into_temp_path(), path.into()));
+        Ok(written)
     }
-    if path.to_string_lossy().contains("://") {
-        return Err(Error::settings(
-            "--output is a local path; write there, and copy the result to the bucket",
-        ));
+
+    pub fn finish(self) -> Result<()> {
+        self.0.into_iter().try_for_each(|(unfinished, path)| {
+            unfinished.persist(&path).map_err(|error| failed(&path, error.error))
+        })
     }
-    let failed =
-        |error: std::io::Error| Error::from(error).during(format_args!("cannot write {}", path.display()));
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    std::fs::create_dir_all(folder).map_err(failed)?;
-    let unfinished = tempfile::Builder::new()
-        .prefix(".walden-")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(folder);
-    let mut unfinished = unfinished.map_err(failed)?;
-    let written = write(unfinished.as_file_mut())?;
-    unfinished.persist(path).map_err(|error| failed(error.error))?;
-    Ok(written)
+}
+
+fn failed(path: &Path, error: std::io::Error) -> Error {
+    Error::from(error).during(format_args!("cannot write {}", path.display()))
 }
 
 /// A reader that has had enough, as `head` has, is no failure.

@@ -44,7 +44,7 @@ pub fn write_table(
     format: TableFormat,
     out: Out,
 ) -> Result<u64> {
-    let file = TableFile::new(schema, false, memory, format, out)?;
+    let file = TableFile::new(&schema.columns, false, memory, format, out)?;
     let mut rows = 0;
     for plan in plans {
         rows += read_state(archive, plan, memory, || file.share())?.iter().sum::<u64>();
@@ -55,13 +55,12 @@ pub fn write_table(
 /// Returns how many versions it wrote.
 pub fn write_history(
     archive: &Archive,
-    schema: &Schema,
     history: &History,
     memory: usize,
     format: TableFormat,
     out: Out,
 ) -> Result<u64> {
-    let file = TableFile::new(schema, true, memory, format, out)?;
+    let file = TableFile::new(&history.columns, true, memory, format, out)?;
     let rows = history.read(archive, memory, || file.share())?.iter().sum();
     file.finish().map(|()| rows)
 }
@@ -79,19 +78,21 @@ enum Target<'a> {
 
 impl<'a> TableFile<'a> {
     fn new(
-        schema: &Schema,
+        columns: &[Column],
         with_validity: bool,
         memory: usize,
         format: TableFormat,
         out: Out<'a>,
     ) -> Result<Self> {
-        let mut taken = HashSet::new();
+        let (mut taken, mut names) = (HashSet::new(), HashSet::new());
         let renamed = |column: &Column| {
             let field = unique_field_name(&column.name, |name| taken.contains(name));
             taken.insert(field.to_lowercase());
-            Column { field, ..column.clone() }
+            // Only in a history across a hole can two columns have one name.
+            let name = if names.insert(column.name.clone()) { column.name.clone() } else { field.clone() };
+            Column { field, name, ..column.clone() }
         };
-        let columns: Vec<_> = schema.columns.iter().map(renamed).collect();
+        let columns: Vec<_> = columns.iter().map(renamed).collect();
         let target = match format {
             TableFormat::Parquet => {
                 let fields = if with_validity { fields::history(&columns) } else { fields::state(&columns) };

@@ -1,0 +1,37 @@
+"""Times walden beside its peers. Only ratios within one run mean anything."""
+
+import argparse
+
+import drain
+import latency
+import replay
+from workloads import REFERENCE, SHAPES
+
+OTHERS = {
+    "snapshot": replay.snapshot_and_export,
+    "large-export": replay.large_export,
+    "freshness": latency.freshness,
+    "opening": latency.opening,
+}
+
+
+def main() -> None:
+    backlogs = REFERENCE | SHAPES
+    groups = {"reference": [*REFERENCE], "shapes": [*SHAPES], "all": [*backlogs, *OTHERS]}
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"{', '.join([*groups, *groups['all']])} (default: reference)")
+    parser.add_argument("--runs", type=int, default=3, help="runs of each contender; the median is shown")
+    parser.add_argument("--peers", action="store_true", help="add Rivet, and Debezium (needs Java and Maven)")
+    options = parser.parse_args()
+    parts = [part for name in options.parts or ["reference"] for part in groups.get(name, [name])]
+    if unknown := set(parts) - set(groups["all"]):
+        parser.error(f"there is no part {unknown.pop()}")
+    for part in parts:
+        if part in backlogs:
+            drain.compare(part, backlogs[part], options.runs, options.peers)
+        else:
+            OTHERS[part](options.runs)
+
+
+if __name__ == "__main__":
+    main()
