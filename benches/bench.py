@@ -19,7 +19,9 @@ def main() -> None:
     backlogs = REFERENCE | SHAPES
     groups = {"reference": [*REFERENCE], "shapes": [*SHAPES], "all": [*backlogs, *OTHERS]}
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"{', '.join([*groups, *groups['all']])} (default: reference)")
+    parser.add_argument(
+        "parts", nargs="*", help=f"{', '.join([*groups, *groups['all']])} (default: reference)"
+    )
     parser.add_argument("--runs", type=int, default=3, help="runs of each contender; the median is shown")
     parser.add_argument("--peers", action="store_true", help="add Rivet, and Debezium (needs Java and Maven)")
     options = parser.parse_args()

@@ -18,10 +18,15 @@ PLUGIN_OPTIONS = {"proto_version": "1", "publication_names": "everything"}
 def compare(name: str, workload: Workload, runs: int, with_peers: bool) -> None:
     with servers.postgres() as postgres, ExitStack() as stack:
         end = build_backlog(postgres, workload)
-        bucket = workload.round_trip and stack.enter_context(servers.minio(postgres.folder / "minio", workload.round_trip))
+        bucket = workload.round_trip and stack.enter_context(
+            servers.minio(postgres.folder / "minio", workload.round_trip)
+        )
         contenders = [recvlogical(postgres, end), walden(postgres, "walden", [], bucket or {})]
         if name in REFERENCE:
-            contenders += [walden(postgres, "walden, stream alone", ["--catch-up-workers", "0"], {}), decoding_alone(postgres)]
+            contenders += [
+                walden(postgres, "walden, stream alone", ["--catch-up-workers", "0"], {}),
+                decoding_alone(postgres),
+            ]
             contenders += [rivet(postgres, name), debezium(postgres, workload.changes)] if with_peers else []
         race(name, workload.changes, contenders, postgres, runs)
 
@@ -35,11 +40,17 @@ def build_backlog(postgres: Postgres, workload: Workload) -> str:
     if workload.tls:
         postgres.require_tls()
     perform(workload.make)
-    postgres.sql("create publication everything for all tables; select pg_create_logical_replication_slot('backlog', 'pgoutput')")
-    with subprocess.Popen(["psql", "-XqAt", postgres.url], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+    postgres.sql(
+        "create publication everything for all tables; select pg_create_logical_replication_slot('backlog', 'pgoutput')"
+    )
+    with subprocess.Popen(
+        ["psql", "-XqAt", postgres.url], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as other:
         assert other.stdin and other.stdout
         if workload.open_transaction:
-            print("begin; insert into orders values (0, 0, 'new') returning id;", file=other.stdin, flush=True)
+            print(
+                "begin; insert into orders values (0, 0, 'new') returning id;", file=other.stdin, flush=True
+            )
             other.stdout.readline()
         perform(workload.load)
         other.communicate("commit;" if workload.open_transaction else "")
@@ -59,7 +70,11 @@ def fresh_slot(postgres: Postgres, plugin: str = "pgoutput") -> Callable[[], Non
 def recvlogical(postgres: Postgres, end: str) -> Contender:
     options = [f"--option={name}={value}" for name, value in PLUGIN_OPTIONS.items()]
     stream = ["--slot=contender", "--start", f"--endpos={end}", "--file=/dev/null", "--fsync-interval=0"]
-    return Contender("pg_recvlogical", ["pg_recvlogical", "-d", postgres.url, *stream, *options], prepare=fresh_slot(postgres))
+    return Contender(
+        "pg_recvlogical",
+        ["pg_recvlogical", "-d", postgres.url, *stream, *options],
+        prepare=fresh_slot(postgres),
+    )
 
 
 def walden(postgres: Postgres, name: str, flags: list[str], bucket: dict[str, str]) -> Contender:
@@ -87,14 +102,25 @@ def rivet(postgres: Postgres, workload: str) -> Contender:
     command = ["rivet", "cdc", "--no-notify", "--source", postgres.url, "--slot", "contender"]
     prepare = fresh_slot(postgres, "test_decoding")
     if workload == "orders":
-        return Contender("Rivet, to Parquet", [*command, "--table", "orders", "--output", "archive"], prepare=prepare)
-    return Contender("Rivet, to JSON Lines", command, prepare=prepare, count=lambda output: output.count("\n"))
+        return Contender(
+            "Rivet, to Parquet", [*command, "--table", "orders", "--output", "archive"], prepare=prepare
+        )
+    return Contender(
+        "Rivet, to JSON Lines", command, prepare=prepare, count=lambda output: output.count("\n")
+    )
 
 
 def debezium(postgres: Postgres, changes: int) -> Contender:
     project, classes = Path(__file__).resolve().parent / "debezium", postgres.folder / "debezium"
     listing = classes / "classpath"
-    run("mvn", "--quiet", "-f", project / "pom.xml", "dependency:build-classpath", f"-Dmdep.outputFile={listing}")
+    run(
+        "mvn",
+        "--quiet",
+        "-f",
+        project / "pom.xml",
+        "dependency:build-classpath",
+        f"-Dmdep.outputFile={listing}",
+    )
     classpath = f"{listing.read_text()}:{classes}"
     run("javac", "-cp", classpath, "-d", classes, project / "Drain.java")
     command = ["java", "-cp", classpath, "Drain", str(postgres.port), str(changes)]

@@ -37,9 +37,14 @@ def freshness(_runs: int) -> None:
             linked = manifest_path(postgres, manifest["number"]).stat().st_ctime
             durable += [linked] * (manifest["after"]["last_seq"] - len(durable))
         changes = map(json.loads, run(*postgres.walden("changes")).splitlines())
-        delays = [durable[change["_seq"] - 1] - datetime.fromisoformat(change["_ts"]).timestamp() for change in changes]
+        delays = [
+            durable[change["_seq"] - 1] - datetime.fromisoformat(change["_ts"]).timestamp()
+            for change in changes
+        ]
         percentiles = statistics.quantiles(delays, n=100)
-        print(f"\nfrom commit to manifest at --flush-interval 1s, over {len(delays):,} changes of 30 s of pgbench:")
+        print(
+            f"\nfrom commit to manifest at --flush-interval 1s, over {len(delays):,} changes of 30 s of pgbench:"
+        )
         print(f"median {percentiles[49]:.2f} s, p99 {percentiles[98]:.2f} s, worst {max(delays):.2f} s")
 
 
@@ -55,8 +60,16 @@ def opening(runs: int) -> None:
             while (missing := size - manifests(postgres)[-1]["number"]) > 0:
                 grow_log(postgres, template, min(missing, 5000))
             commands = [postgres.walden("files", "--from", "latest"), postgres.walden("run", "--once")]
-            times = [[sample(Contender("walden", command), postgres).seconds for _ in range(3 * runs)] for command in commands]
-            print(f"| {size:,} | " + " | ".join(f"{statistics.median(each) * 1000:.0f}" for each in times) + " |", flush=True)
+            times = [
+                [sample(Contender("walden", command), postgres).seconds for _ in range(3 * runs)]
+                for command in commands
+            ]
+            print(
+                f"| {size:,} | "
+                + " | ".join(f"{statistics.median(each) * 1000:.0f}" for each in times)
+                + " |",
+                flush=True,
+            )
 
 
 def grow_log(postgres: Postgres, template: Any, count: int) -> None:
@@ -69,10 +82,17 @@ def grow_log(postgres: Postgres, template: Any, count: int) -> None:
     for number in range(job, job + count):
         position, seq = f"{epoch}:{high}/{int(low, 16) + number - job + 1:X}", progress["last_seq"] + 1
         changes = file["changes"] | {"first_seq": seq, "last_seq": seq}
-        added = file | {"path": f"{file['path']}.{seq}", "first": position, "last": position, "changes": changes}
+        added = file | {
+            "path": f"{file['path']}.{seq}",
+            "first": position,
+            "last": position,
+            "changes": changes,
+        }
         after = progress | {"position": position, "verified": position, "last_seq": seq}
         identity = {"number": number, "job": job, "action": "claim" if number == job else "commit"}
         manifest = last | identity | {"before": progress, "after": after, "added": [added], "tables": []}
-        manifest_path(postgres, number).write_text(json.dumps(manifest | {"transactions": {"count": 0, "hash": "0"}}))
+        manifest_path(postgres, number).write_text(
+            json.dumps(manifest | {"transactions": {"count": 0, "hash": "0"}})
+        )
         progress = after
     run(*postgres.walden("run", "--once"))

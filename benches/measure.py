@@ -39,7 +39,9 @@ def sample(contender: Contender, postgres: Postgres) -> Sample:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         environment = {**os.environ, **contender.variables}
-        process = subprocess.Popen(contender.command, stdout=output, stderr=log, env=environment, cwd=postgres.folder)
+        process = subprocess.Popen(
+            contender.command, stdout=output, stderr=log, env=environment, cwd=postgres.folder
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         output.seek(0)
@@ -47,7 +49,9 @@ def sample(contender: Contender, postgres: Postgres) -> Sample:
         if status != 0:
             raise RuntimeError(f"{contender.name} failed:\n{log.read()[-2000:]}")
         source_cpu = postgres.cpu_of_ended_sessions() - source_before
-        return Sample(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, source_cpu, output.read())
+        return Sample(
+            seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, source_cpu, output.read()
+        )
 
 
 def race(title: str, rows: int, contenders: Sequence[Contender], postgres: Postgres, runs: int) -> None:
@@ -61,7 +65,11 @@ def race(title: str, rows: int, contenders: Sequence[Contender], postgres: Postg
             samples[contender.name].append(taken)
 
     print(f"\n{title}: {rows:,} rows, median of {runs}\n")
-    print("| | seconds | rows/s | ratio | CPU s | CPU µs/row | peak MB | source CPU s |\n|---" + "|--:" * 7 + "|")
+    print(
+        "| | seconds | rows/s | ratio | CPU s | CPU µs/row | peak MB | source CPU s |\n|---"
+        + "|--:" * 7
+        + "|"
+    )
     baseline = statistics.median(taken.seconds for taken in samples[contenders[0].name])
     for name, all_taken in samples.items():
         seconds = statistics.median(taken.seconds for taken in all_taken)

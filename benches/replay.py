@@ -42,14 +42,20 @@ def snapshot_and_export(runs: int) -> None:
 
         def start_afresh() -> None:
             remove(postgres.folder / "archive")
-            postgres.sql("drop publication if exists walden; select pg_drop_replication_slot(slot_name) from pg_replication_slots")
+            postgres.sql(
+                "drop publication if exists walden; select pg_drop_replication_slot(slot_name) from pg_replication_slots"
+            )
 
         def rows_copied(_: str) -> int:
             manifests = map(json.loads, run(*postgres.walden("log")).splitlines())
             return sum(file["rows"] for manifest in manifests for file in manifest.get("added", []))
 
-        scanner = duckdb("DuckDB's Postgres scanner", f"from postgres_scan('{postgres.url}', 'public', 'orders')")
-        first_run = Contender("walden run --once", postgres.walden("run", "--once"), prepare=start_afresh, count=rows_copied)
+        scanner = duckdb(
+            "DuckDB's Postgres scanner", f"from postgres_scan('{postgres.url}', 'public', 'orders')"
+        )
+        first_run = Contender(
+            "walden run --once", postgres.walden("run", "--once"), prepare=start_afresh, count=rows_copied
+        )
         race("a snapshot of orders", ROWS, [scanner, first_run], postgres, runs)
 
         postgres.sql(update_orders(ROWS) + "checkpoint")
@@ -74,5 +80,8 @@ def large_export(runs: int) -> None:
         run(*postgres.walden("run", "--once"))
         postgres.sql(update_orders(rows // 2) + "checkpoint")
         run(*postgres.walden("run", "--once"))
-        contenders = [export(postgres, f"--memory {memory}", "--memory", memory, "--output", "orders.parquet") for memory in ("256MiB", "64MiB")]
+        contenders = [
+            export(postgres, f"--memory {memory}", "--memory", memory, "--output", "orders.parquet")
+            for memory in ("256MiB", "64MiB")
+        ]
         race(f"an export of {size} of orders, half of them updated", rows, contenders, postgres, runs)

@@ -79,13 +79,22 @@ def minio(folder: Path, round_trip: float) -> Iterator[dict[str, str]]:
     (folder / "lake").mkdir(parents=True)
     with listening_socket() as reserved:
         port = reserved.getsockname()[1]
-    settings = {"MINIO_ROOT_USER": "walden", "MINIO_ROOT_PASSWORD": "walden-secret", "HOME": str(folder.parent)}
+    settings = {
+        "MINIO_ROOT_USER": "walden",
+        "MINIO_ROOT_PASSWORD": "walden-secret",
+        "HOME": str(folder.parent),
+    }
     offline = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
     command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{port}", str(folder)]
-    with subprocess.Popen(command, env=os.environ | settings | offline, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        command, env=os.environ | settings | offline, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as server:
         try:
             for _ in range(300):
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster"):
+                with (
+                    suppress(OSError),
+                    urllib.request.urlopen(f"http://127.0.0.1:{port}/minio/health/cluster"),
+                ):
                     break
                 time.sleep(0.1)
             yield {

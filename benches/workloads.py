@@ -32,7 +32,9 @@ def insert_orders(rows: int, per_transaction: int = 1000) -> str:
 
 def update_orders(rows: int) -> str:
     changes = "status = 'shipped', amount = amount + 1, updated_at = now()"
-    return transactions(rows // 1000, f"update orders set {changes} where id between t * 1000 + 1 and t * 1000 + 1000")
+    return transactions(
+        rows // 1000, f"update orders set {changes} where id between t * 1000 + 1 and t * 1000 + 1000"
+    )
 
 
 def make_pgbench(postgres: Postgres) -> None:
@@ -59,7 +61,12 @@ class Workload:
 ORDERS = Workload(2_000_000, ORDERS_TABLE, insert_orders(2_000_000))
 REFERENCE = {"orders": ORDERS, "pgbench": Workload(600_000, make_pgbench, run_pgbench)}
 
-WIDE_TYPES = [("int", "n"), ("text", "'v' || n % 1000"), ("float8", "random()"), ("timestamptz", "now()")] * 50
+WIDE_TYPES = [
+    ("int", "n"),
+    ("text", "'v' || n % 1000"),
+    ("float8", "random()"),
+    ("timestamptz", "now()"),
+] * 50
 WIDE_COLUMNS = ", ".join(f"c{index} {name}" for index, (name, _) in enumerate(WIDE_TYPES[1:]))
 WIDE_VALUES = ", ".join(value for _, value in WIDE_TYPES[1:])
 SHAPES = {
@@ -72,7 +79,9 @@ SHAPES = {
     "200-columns": Workload(
         200_000,
         f"create table wide (id bigint primary key, {WIDE_COLUMNS})",
-        transactions(200, f"insert into wide select t * 1000 + n, {WIDE_VALUES} from generate_series(1, 1000) n"),
+        transactions(
+            200, f"insert into wide select t * 1000 + n, {WIDE_VALUES} from generate_series(1, 1000) n"
+        ),
     ),
     "1mb-values": Workload(
         1000,
@@ -80,11 +89,15 @@ SHAPES = {
            alter table large alter body set storage external;
            create function noise() returns text immutable language sql
                as $$ select string_agg(md5(n::text), '') from generate_series(1, 65536) n $$""",
-        transactions(100, "insert into large select t * 10 + n, substr(noise(), (t * 997 + n)::int, 1 << 20) from generate_series(1, 10) n"),
+        transactions(
+            100,
+            "insert into large select t * 10 + n, substr(noise(), (t * 997 + n)::int, 1 << 20) from generate_series(1, 10) n",
+        ),
     ),
     "2000-tables": Workload(
         2_000_000,
-        ORDERS_TABLE + transactions(2000, "execute format('create table t%s (like orders including all)', t)"),
+        ORDERS_TABLE
+        + transactions(2000, "execute format('create table t%s (like orders including all)', t)"),
         transactions(
             40_000,
             f"execute 'insert into t' || t % 2000 || $q$ select {ORDER_VALUES} from generate_series($1, $1 + 49) n $q$ using t * 50",
