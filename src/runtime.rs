@@ -11,7 +11,13 @@ use crate::error::Result;
 
 static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
     let mut builder = Builder::new_multi_thread();
-    builder.worker_threads(cores().min(4)).enable_all().build().expect("threads for the runtime")
+    // Blocking threads do a folder's I/O, and the allocator keeps memory for each.
+    builder
+        .worker_threads(cores().min(4))
+        .max_blocking_threads(6)
+        .enable_all()
+        .build()
+        .expect("threads for the runtime")
 });
 
 pub fn block_on<F: Future>(future: F) -> F::Output {

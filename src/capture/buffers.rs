@@ -163,6 +163,11 @@ impl Buffers {
         Ok(())
     }
 
+    /// How many files have been started since [`Buffers::ship_all`].
+    pub fn shipped(&self) -> usize {
+        self.started.len()
+    }
+
     /// Starts the upload of all that waits. Returns every upload since the last call.
     pub fn ship_all(&mut self) -> Result<Vec<Upload>> {
         (0..self.buffers.len()).try_for_each(|index| self.ship(BufferId(index)))?;

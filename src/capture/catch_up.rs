@@ -18,7 +18,7 @@ use crate::archive::Durable;
 use crate::error::{Error, Result};
 use crate::model::Lsn;
 use crate::postgres::slot::{self, Slot};
-use crate::postgres::{Chunk, Sql, Wire, server};
+use crate::postgres::{Chunk, Sql, Volume, Wire, server};
 use crate::runtime::lock;
 
 pub(super) struct CatchUp<'a> {
@@ -118,8 +118,9 @@ impl CatchUp<'_> {
         wire.limit_temporary_files(self.settings.windows.temporary_space)?;
         wire.copy_slot(self.slot_name)?;
         while let Some((start, end)) = self.next_window(&mut wire, schedule)? {
-            let mut interrupted = false;
+            let (mut interrupted, mut volume) = (false, Volume::default());
             let mut hand_over = |chunk: Option<Chunk>| {
+                chunk.iter().for_each(|chunk| volume.add(chunk));
                 let goes_on = match chunk {
                     Some(chunk) => relay.await_turn(start) && self.inbox.send(Input::Chunk(chunk)).is_ok(),
                     None => !relay.has_failed_by(start) && !self.shared.finished.load(Relaxed),
@@ -134,6 +135,10 @@ impl CatchUp<'_> {
             }
             lock(&relay.turn).delivered = end;
             relay.changed.notify_all();
+            if volume.is_mostly_large_rows() {
+                lock(schedule).closed = true;
+                return Err(Some(Error::transient("the rows are so large that the stream is faster")));
+            }
         }
         Ok(())
     }

@@ -150,6 +150,7 @@ impl<'a> Decoder<'a> {
             since_last_cut: self.last_cut.elapsed(),
             oldest: self.news_since.map(|since| since.elapsed()),
             wal: self.stream.position.lsn.bytes_since(self.recorded.position.lsn),
+            files: self.stream.changes.buffers.shipped(),
             snapshots: self.snapshots.has_finished(),
         };
         if waiting.is_due(self.settings.flush_interval) {

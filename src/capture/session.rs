@@ -47,7 +47,7 @@ pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Arc
     let (store, job, publication) =
         (writer.archive().store().clone(), writer.job(), tracker.capture.publication.clone());
     // Of the memory: rows that wait, rows on their way out, and one transaction before it spills.
-    let (waiting, leaving, spooled) = (settings.memory / 8 * 3, settings.memory / 5, settings.memory / 32);
+    let (waiting, leaving, spooled) = (settings.memory / 8 * 3, settings.memory / 5, settings.memory / 16);
     let uploads = Uploads::new(store.clone(), leaving);
     let changes = Changes::new(
         tracker,

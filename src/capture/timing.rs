@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// Under a backlog, this bounds the WAL that a crash makes us read again.
 const MOST_WAL_IN_A_MANIFEST: u64 = 1 << 30;
+/// Bounds a manifest's size, and the memory that its list of files takes until then.
+const MOST_FILES_IN_A_MANIFEST: usize = 10_000;
 /// So much WAL is not left pinned for long, even if none of it is ours.
 const WAL_WORTH_RELEASING: u64 = 512 << 10;
 const SOON: Duration = Duration::from_secs(10);
@@ -17,6 +19,7 @@ pub(super) struct Waiting {
     /// The age of the oldest change or new fact about a table.
     pub oldest: Option<Duration>,
     pub wal: u64,
+    pub files: usize,
     pub snapshots: bool,
 }
 
@@ -25,7 +28,11 @@ impl Waiting {
         let rested = |interval| self.since_last_cut >= interval;
         match self.oldest {
             _ if self.snapshots && rested(flush_interval.min(Duration::from_secs(1))) => true,
-            Some(age) => age >= flush_interval || self.wal >= MOST_WAL_IN_A_MANIFEST,
+            Some(age) => {
+                age >= flush_interval
+                    || self.wal >= MOST_WAL_IN_A_MANIFEST
+                    || self.files >= MOST_FILES_IN_A_MANIFEST
+            }
             None if self.wal >= WAL_WORTH_RELEASING => rested(SOON),
             None if self.wal > 0 => rested(EMPTY_MANIFEST_INTERVAL),
             None => rested(HEARTBEAT_INTERVAL),
@@ -40,7 +47,7 @@ mod tests {
     fn due(seconds_since_cut: u64, oldest: Option<u64>, wal: u64) -> bool {
         let (since_last_cut, oldest) =
             (Duration::from_secs(seconds_since_cut), oldest.map(Duration::from_secs));
-        Waiting { since_last_cut, oldest, wal, snapshots: false }.is_due(Duration::from_secs(30))
+        Waiting { since_last_cut, oldest, wal, files: 0, snapshots: false }.is_due(Duration::from_secs(30))
     }
 
     #[test]

@@ -47,9 +47,12 @@ impl Uploads {
         for _ in 0..cores().min(MOST_ENCODERS) {
             let queue = queue.clone();
             let next = move || lock(&queue).recv().ok();
-            std::thread::spawn(|| std::iter::from_fn(next).for_each(|(batches, done)| drop(done.send(encode(batches)))));
+            std::thread::spawn(|| {
+                std::iter::from_fn(next).for_each(|(batches, done)| drop(done.send(encode(batches))))
+            });
         }
-        let (budget, puts) = (Semaphore::new(budget_units as usize).into(), Semaphore::new(CONCURRENT_PUTS).into());
+        let (budget, puts) =
+            (Semaphore::new(budget_units as usize).into(), Semaphore::new(CONCURRENT_PUTS).into());
         Uploads { store, budget, budget_units, encoders, puts }
     }
 
@@ -65,7 +68,8 @@ impl Uploads {
             drop(room.split((units as usize).saturating_sub(bytes.len() / UNIT + 1)));
             (file.size, file.checksum) = (bytes.len() as u64, sum);
             let _put = puts.acquire().await;
-            store.put(&file.path, bytes).await?;
+            // Boxed, or each finished upload would hold its room until the manifest.
+            Box::pin(store.put(&file.path, bytes)).await?;
             Ok(file)
         }))
     }
@@ -76,9 +80,7 @@ impl Uploads {
 }
 
 fn encode(batches: Vec<RecordBatch>) -> Result<(Bytes, String)> {
-    let mut encoder = FileEncoder::default();
-    batches.into_iter().try_for_each(|batch| encoder.write(&batch))?;
-    let bytes = encoder.finish()?;
+    let bytes = FileEncoder::encode(batches)?;
     let sum = checksum(&bytes);
     Ok((bytes, sum))
 }

@@ -57,3 +57,35 @@ impl WindowLimits {
         Some(Lsn(end).min(backlog_end))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const START: Lsn = Lsn((4096 << 20) + 123);
+
+    fn size(reread: u64, done: u64, left: u64) -> Option<u64> {
+        let (restart, backlog_end) = (Lsn(START.0 - reread * MIB), Lsn(START.0 + left * MIB));
+        let end = WindowLimits::new(512 * MIB).window_end(START, restart, done * MIB, backlog_end, 2)?;
+        assert!(end == backlog_end || end.0.is_multiple_of(8192));
+        Some(end.bytes_since(START) / MIB)
+    }
+
+    #[test]
+    fn windows_grow_with_the_cost_of_reading_again() {
+        assert_eq!(
+            [size(0, 0, 9000), size(0, 900, 9000), size(100, 900, 9000), size(2000, 900, 9000)],
+            [32, 128, 200, 512].map(Some)
+        );
+    }
+
+    #[test]
+    fn the_last_windows_are_even_and_stop_at_the_end() {
+        assert_eq!([size(100, 900, 300), size(100, 900, 7)], [Some(150), Some(7)]);
+    }
+
+    #[test]
+    fn a_long_transaction_means_the_stream() {
+        assert_eq!(size(2049, 900, 9000), None);
+    }
+}

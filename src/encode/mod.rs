@@ -14,19 +14,29 @@ use crate::error::Result;
 /// Builders close a batch at about this many bytes of input, while it still fits the processor's cache.
 pub const BATCH_BYTES: usize = 1 << 20;
 
+const FOOTER_BYTES: usize = 16 << 10;
+
 /// One file, in memory.
 #[derive(Default)]
 pub struct FileEncoder {
     writer: Option<ArrowWriter<Vec<u8>>>,
+    one_batch: bool,
     pub rows: u64,
     pub decoded_size: u64,
 }
 
 impl FileEncoder {
+    /// Frees each batch as it goes.
+    pub fn encode(batches: Vec<RecordBatch>) -> Result<Bytes> {
+        let mut encoder = FileEncoder { one_batch: batches.len() == 1, ..FileEncoder::default() };
+        batches.into_iter().try_for_each(|batch| encoder.write(&batch))?;
+        encoder.finish()
+    }
+
     pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let writer = match &mut self.writer {
             Some(writer) => writer,
-            None => self.writer.insert(properties::writer(Vec::new(), batch)?),
+            None => self.writer.insert(properties::writer(Vec::new(), batch, self.one_batch)?),
         };
         self.rows += batch.num_rows() as u64;
         self.decoded_size += batch.get_array_memory_size() as u64;
@@ -35,6 +45,10 @@ impl FileEncoder {
 
     /// Empty if nothing was written.
     pub fn finish(self) -> Result<Bytes> {
-        Ok(self.writer.map(ArrowWriter::into_inner).transpose()?.unwrap_or_default().into())
+        let Some(mut writer) = self.writer else { return Ok(Bytes::new()) };
+        // Spares the copies, and the memory, of growing by doubling.
+        let expected = writer.in_progress_size() + FOOTER_BYTES;
+        writer.inner_mut().reserve(expected);
+        Ok(writer.into_inner()?.into())
     }
 }

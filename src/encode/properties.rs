@@ -15,8 +15,11 @@ use parquet::schema::types::ColumnPath;
 use crate::error::Result;
 
 const SAMPLE_ROWS: usize = 1024;
+/// Starting zstd for a column takes longer than storing this much as it is.
+const LEAST_WORTH_COMPRESSING: usize = 1024;
 
-pub(super) fn writer<W: Write + Send>(sink: W, first: &RecordBatch) -> Result<ArrowWriter<W>> {
+/// `whole` says that the first batch is the only one.
+pub(super) fn writer<W: Write + Send>(sink: W, first: &RecordBatch, whole: bool) -> Result<ArrowWriter<W>> {
     let mut properties = WriterProperties::builder()
         .set_compression(Compression::ZSTD(ZstdLevel::try_new(1)?))
         .set_statistics_enabled(EnabledStatistics::Chunk)
@@ -25,7 +28,7 @@ pub(super) fn writer<W: Write + Send>(sink: W, first: &RecordBatch) -> Result<Ar
         .set_write_batch_size(8192)
         .set_created_by(concat!("walden version ", env!("CARGO_PKG_VERSION")).into());
     for (field, array) in first.schema_ref().fields().iter().zip(first.columns()) {
-        properties = tune(properties, vec![field.name().clone()], array);
+        properties = tune(properties, vec![field.name().clone()], array, whole);
     }
     // Readers go by the Parquet schema and its field ids; a second schema could only disagree.
     let options =
@@ -34,26 +37,47 @@ pub(super) fn writer<W: Write + Send>(sink: W, first: &RecordBatch) -> Result<Ar
 }
 
 fn tune(
-    properties: WriterPropertiesBuilder,
+    mut properties: WriterPropertiesBuilder,
     path: Vec<String>,
     array: &dyn Array,
+    whole: bool,
 ) -> WriterPropertiesBuilder {
     let below =
         |names: &[&str]| path.iter().cloned().chain(names.iter().map(|name| name.to_string())).collect();
-    match array.data_type() {
-        DataType::Struct(fields) => (fields.iter().zip(array.as_struct().columns()))
-            .fold(properties, |properties, (field, child)| tune(properties, below(&[field.name()]), child)),
-        DataType::List(element) => {
-            tune(properties, below(&["list", element.name()]), array.as_list::<i32>().values())
+    let values = array.len() - array.null_count();
+    let bytes = match array.data_type() {
+        DataType::Struct(fields) => {
+            let children = fields.iter().zip(array.as_struct().columns());
+            return children.fold(properties, |properties, (field, child)| {
+                tune(properties, below(&[field.name()]), child, whole)
+            });
         }
-        // Statistics leave NaN out, and readers that trust them then skip rows that match.
-        DataType::Float32 | DataType::Float64 => {
-            properties.set_column_statistics_enabled(ColumnPath::new(path), EnabledStatistics::None)
+        DataType::List(element) => {
+            return tune(
+                properties,
+                below(&["list", element.name()]),
+                array.as_list::<i32>().values(),
+                whole,
+            );
+        }
+        DataType::Map(entry, _) => {
+            return tune(properties, below(&[entry.name()]), array.as_map().entries(), whole);
         }
         DataType::Utf8 if repeats(array) => {
-            properties.set_column_dictionary_enabled(ColumnPath::new(path), true)
+            properties = properties.set_column_dictionary_enabled(ColumnPath::new(path.clone()), true);
+            values
         }
-        _ => properties,
+        DataType::Utf8 | DataType::Binary => array.get_buffer_memory_size() * values / array.len().max(1),
+        other => values * other.primitive_width().unwrap_or(1),
+    };
+    let path = ColumnPath::new(path);
+    // Statistics leave NaN out, and readers that trust them then skip rows that match.
+    if array.data_type().is_floating() {
+        properties = properties.set_column_statistics_enabled(path.clone(), EnabledStatistics::None);
+    }
+    match whole && bytes < LEAST_WORTH_COMPRESSING {
+        true => properties.set_column_compression(path, Compression::UNCOMPRESSED),
+        false => properties,
     }
 }
 

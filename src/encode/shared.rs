@@ -32,7 +32,7 @@ impl<W: Write + Send> File<W> {
         first: &RecordBatch,
     ) -> Result<&mut (SerializedFileWriter<W>, ArrowRowGroupWriterFactory)> {
         if let Some(sink) = self.sink.take() {
-            self.open = Some(properties::writer(sink, first)?.into_serialized_writer()?);
+            self.open = Some(properties::writer(sink, first, false)?.into_serialized_writer()?);
         }
         self.open.as_mut().ok_or_else(|| crate::error::Error::transient("the output could not be started"))
     }

@@ -16,5 +16,5 @@ mod wire;
 pub use copy::{CopyColumn, CopyJob, CopyOutcome, CopySession, ExportedSnapshot};
 pub use source::Source;
 pub use sql::Sql;
-pub use stream::{Chunk, Item, Stream};
+pub use stream::{Chunk, Item, Stream, Volume};
 pub use wire::Wire;

@@ -6,7 +6,7 @@ use bytes::{BufMut, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 
 use super::errors::{OBJECT_IN_USE, connection_lost};
-use super::wire::{binary_row, copy_data, take_field};
+use super::wire::{SMALL_FRAME, binary_row, copy_data, take_field};
 use super::{Wire, slot};
 use crate::archive::Durable;
 use crate::error::Result;
@@ -15,6 +15,8 @@ use crate::model::{Lsn, Time, quote_identifier, quote_literal};
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
 /// While it skips a large transaction the server answers only once in half its `wal_sender_timeout`.
 const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+/// The walsender makes one `send` for each message, so these take long to add up.
+const PAUSE: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_millis(20);
 
 /// A run of the slot's output.
@@ -29,6 +31,27 @@ pub enum Chunk {
 pub enum Item<'a> {
     Message(&'a [u8]),
     Reached(Lsn),
+}
+
+/// Counts what a window gave, to tell whether the next is worth having.
+#[derive(Default)]
+pub struct Volume {
+    messages: usize,
+    bytes: usize,
+}
+
+impl Volume {
+    pub fn add(&mut self, chunk: &Chunk) {
+        if let Chunk::Window(frames) = chunk {
+            (self.messages, self.bytes) =
+                (self.messages + copy_data(frames).count(), self.bytes + frames.len());
+        }
+    }
+
+    /// Then the stream's cost for each message is less than a window's for its temporary file.
+    pub fn is_mostly_large_rows(&self) -> bool {
+        self.bytes > self.messages * SMALL_FRAME
+    }
 }
 
 impl Chunk {
@@ -90,7 +113,7 @@ impl Stream {
     /// Whatever has arrived, after a short wait if nothing has. With `eager`, silence makes us ask
     /// the server how far it has read.
     pub fn read(&mut self, eager: bool) -> Result<Option<Chunk>> {
-        let Some(frames) = self.wire.read_frames(PATIENCE)? else {
+        let Some(frames) = self.wire.read_frames(PAUSE, PATIENCE)? else {
             self.wire.finish_copy(Duration::from_secs(1))?;
             return Err(connection_lost("the server ended the stream"));
         };
@@ -150,12 +173,15 @@ impl Stream {
         }
         status.put_i64(Time::now().0 - Time::POSTGRES_EPOCH.0);
         status.put_u8(self.demands.is_none().into());
-        self.wire.send(|out| Ok(frontend::CopyData::new(status)?.write(out)))
+        self.wire.send(|out| frontend::CopyData::new(status).map(|message| message.write(out)))
     }
 
     /// Ends the stream. Once this returns, the server has taken in every acknowledgement.
     pub fn finish(mut self) -> Result<Wire> {
-        self.wire.send(|out| Ok(frontend::copy_done(out)))?;
+        self.wire.send(|out| {
+            frontend::copy_done(out);
+            Ok(())
+        })?;
         self.wire.finish_copy(Duration::from_secs(3))?;
         Ok(self.wire)
     }

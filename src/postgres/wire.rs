@@ -19,12 +19,13 @@ use super::errors::{Refusal, connection_lost, password_missing, unexpected};
 use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 20;
+/// Above this, what the server pays for each frame is little beside what it pays for the bytes.
+pub(super) const SMALL_FRAME: usize = 16 << 10;
 const HEADER_BYTES: usize = 5;
 /// Postgres cannot build a longer message.
 const LONGEST_FRAME: usize = 1 << 30;
-/// After a short read we stay away from the socket for this long. The server makes one `send` for
-/// each message, and waking us every time would cost it more than decoding does.
-const PAUSE: Duration = Duration::from_millis(2);
+/// `COPY` sends 8 kB at a time, and can fill the socket's buffers within a few of these.
+const COPY_PAUSE: Duration = Duration::from_millis(1);
 /// How often a long wait looks up to see whether it should end.
 const PATIENCE: Duration = Duration::from_millis(100);
 
@@ -34,7 +35,8 @@ pub struct Wire {
     link: Link,
     /// One of its own, so that nothing watches the socket during a pause.
     runtime: Runtime,
-    last_read_was_short: bool,
+    /// Whether the last read gave only a few small frames' worth.
+    trickling: bool,
     pub(super) pid: i32,
 }
 
@@ -59,7 +61,7 @@ impl Wire {
             let pid = link.log_in(source, replication).await?;
             Ok((link, pid))
         }))?;
-        let mut wire = Wire { link, runtime, last_read_was_short: false, pid };
+        let mut wire = Wire { link, runtime, trickling: false, pid };
         // Asked for UTF-8, a SQL_ASCII database would fail for ever on the first stray byte.
         wire.query(&format!(
             "{SESSION_SETTINGS}; select set_config('client_encoding', 'SQL_ASCII', false)
@@ -116,26 +118,27 @@ impl Wire {
     /// The whole frames that have arrived, after waiting up to `patience` for any bytes at all.
     /// They end early at one that is not `COPY` data; None means that such a frame is next, and
     /// that [`Wire::finish_copy`] is due.
-    pub(super) fn read_frames(&mut self, patience: Duration) -> Result<Option<Bytes>> {
+    ///
+    /// While small frames trickle in, we first stay away from the socket for `pause`. The server's
+    /// sends then wake nobody and coalesce, which otherwise costs it more than decoding does.
+    pub(super) fn read_frames(&mut self, pause: Duration, patience: Duration) -> Result<Option<Bytes>> {
         if whole_frame(&self.link.incoming)?.is_none() {
-            if self.last_read_was_short {
-                std::thread::sleep(PAUSE);
+            if self.trickling {
+                std::thread::sleep(pause);
             }
-            let read = self
-                .runtime
-                .block_on(async { timeout(patience, self.link.fill()).await })
-                .unwrap_or(Ok(0))?;
-            self.last_read_was_short = read < BUFFER_BYTES / 4;
+            self.runtime.block_on(async { timeout(patience, self.link.fill()).await }).unwrap_or(Ok(()))?;
         }
-        let mut length = 0;
+        let (mut length, mut frames) = (0, 0);
         while let Some(frame) = whole_frame(&self.link.incoming[length..])? {
             match self.link.incoming[length] {
                 // Notices and changed settings may come at any time.
-                b'd' | b'N' | b'S' => length += frame,
+                b'd' | b'N' | b'S' => (length, frames) = (length + frame, frames + 1),
                 _ if length == 0 => return Ok(None),
                 _ => break,
             }
         }
+        let drained = self.link.incoming.len() < self.link.incoming.capacity();
+        self.trickling = drained && frames > 2 && length / frames < SMALL_FRAME;
         Ok(Some(self.link.incoming.split_to(length).freeze()))
     }
 
@@ -156,7 +159,7 @@ impl Wire {
         mut consume: impl FnMut(Bytes) -> Result<()>,
     ) -> Result<()> {
         self.start_copy(statement)??;
-        while let Some(frames) = self.read_frames(PATIENCE)? {
+        while let Some(frames) = self.read_frames(COPY_PAUSE, PATIENCE)? {
             consume(frames)?;
         }
         self.finish_copy(Duration::MAX)
@@ -166,7 +169,9 @@ impl Wire {
 impl Drop for Wire {
     /// Saying goodbye keeps a complaint out of the server's log.
     fn drop(&mut self) {
-        let _ = self.link.send(|out| Ok(frontend::terminate(out))).now_or_never();
+        let mut goodbye = BytesMut::new();
+        frontend::terminate(&mut goodbye);
+        let _ = self.link.socket.write_all(&goodbye).now_or_never();
     }
 }
 
@@ -179,21 +184,18 @@ impl Link {
     }
 
     /// Waits for some bytes, and takes what else has arrived. Safe to cancel.
-    async fn fill(&mut self) -> Result<usize> {
+    async fn fill(&mut self) -> Result<()> {
         if self.incoming.capacity() - self.incoming.len() < BUFFER_BYTES / 2 {
             self.incoming.reserve(BUFFER_BYTES);
         }
-        let mut total = self.socket.read_buf(&mut self.incoming).await.map_err(connection_lost)?;
-        if total == 0 {
+        if self.socket.read_buf(&mut self.incoming).await.map_err(connection_lost)? == 0 {
             return Err(connection_lost("the server closed it"));
         }
         while self.incoming.len() < self.incoming.capacity()
-            && let Some(Ok(more @ 1..)) =
+            && let Some(Ok(1..)) =
                 tokio::task::unconstrained(self.socket.read_buf(&mut self.incoming)).now_or_never()
-        {
-            total += more;
-        }
-        Ok(total)
+        {}
+        Ok(())
     }
 
     async fn frame(&mut self) -> Result<(u8, Bytes)> {

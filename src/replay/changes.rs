@@ -9,7 +9,7 @@ use arrow_buffer::BooleanBuffer;
 use bytes::Bytes;
 
 use super::change_fills::Fills;
-use super::fill::Fill;
+use super::fill::{Batches, Fill};
 use super::parquet_file::{Wanted, integers};
 use super::{Chosen, Moment, ParquetFile, Selection};
 use crate::archive::Archive;
@@ -133,7 +133,7 @@ impl<'a> Changes<'a> {
             .expect("only chosen tables' files are listed")
     }
 
-    fn open(&self, file: &DataFile, content: Bytes, fills: &mut Fills) -> Result<Batches> {
+    fn open(&self, file: &DataFile, content: Bytes, fills: &mut Fills) -> Result<Batches<'static>> {
         let parquet = ParquetFile::new(file, content)?;
         let stamps = parquet.stamps()?;
         let mut batches: Batches = Box::new(std::iter::empty());
@@ -154,10 +154,8 @@ impl<'a> Changes<'a> {
     }
 }
 
-type Batches = Box<dyn Iterator<Item = Result<(RecordBatch, Vec<u64>)>>>;
-
 struct Cursor<T> {
-    batches: Batches,
+    batches: Batches<'static>,
     /// The batch at hand, its `_seq`s, and how many of them have been emitted.
     current: Option<(T, Vec<i64>, usize)>,
 }

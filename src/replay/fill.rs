@@ -19,6 +19,9 @@ use crate::scratch::{Extent, Scratch};
 
 const NONE: u64 = u64::MAX;
 
+/// Each batch comes with its rows' numbers.
+pub(super) type Batches<'a> = Box<dyn Iterator<Item = Result<(RecordBatch, Vec<u64>)>> + 'a>;
+
 /// A value that is missing from a row.
 pub(super) struct Gap {
     pub row: u64,
@@ -103,14 +106,14 @@ impl Fill {
             .map(|found| self.values[found].1)
     }
 
-    /// Reads the `chosen` rows of a piece with their gaps filled. Each batch comes with its rows' numbers.
+    /// Reads the `chosen` rows of a piece with their gaps filled.
     pub fn read<'a>(
         fill: impl std::borrow::Borrow<Fill> + 'a,
         parquet: &super::ParquetFile,
         first_row: u64,
         chosen: BooleanBuffer,
         mut wanted: Wanted,
-    ) -> Result<Box<dyn Iterator<Item = Result<(RecordBatch, Vec<u64>)>> + 'a>> {
+    ) -> Result<Batches<'a>> {
         let gaps = fill.borrow().gaps_within(first_row, first_row + chosen.len() as u64);
         let growth: usize =
             gaps.iter().filter_map(|gap| fill.borrow().value_of(gap)).map(Extent::length).sum();
