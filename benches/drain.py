@@ -86,6 +86,8 @@ def walden(postgres: Postgres, name: str, flags: list[str], bucket: dict[str, st
             variables["WALDEN_ARCHIVE"] = f"s3://lake/{uuid.uuid4()}"
 
     backlog = ["--slot", "contender", "--publication", "everything", "--no-snapshot"]
+    # A peer may have left a logical message of its own in the backlog.
+    backlog += ["--exclude", "walden.messages"]
     command = ["walden", "run", "--once", "--json", *backlog, *flags]
     return Contender(name, command, variables, prepare, lambda output: int(json.loads(output)["changes"]))
 

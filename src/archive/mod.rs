@@ -1,5 +1,6 @@
 //! The only code that talks to the store: opening the log, committing to it, and its files.
 
+mod aws;
 mod checkpoint;
 mod log;
 mod store;

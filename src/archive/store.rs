@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::TryStreamExt;
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::aws::AmazonS3ConfigKey;
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
@@ -15,13 +15,14 @@ use object_store::prefix::PrefixStore;
 use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode};
 use tempfile::TempDir;
 
+use super::aws;
 use crate::error::{Error, Result, causes};
 use crate::manifest::paths;
 
 /// How many requests one operation has under way at once.
 pub(super) const CONCURRENCY: usize = 32;
 /// A file goes up in one request, since multipart uploads leave parts behind after a crash.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
 
 #[derive(Clone)]
 pub struct Store {
@@ -64,6 +65,7 @@ impl Store {
         }
         let unusable =
             |cause: &dyn fmt::Display| Error::settings(format_args!("cannot use {location}: {cause}"));
+        // Files are deleted singly, and not every compatible store has the bulk form.
         let timeout = format!("{}s", REQUEST_TIMEOUT.as_secs());
         let (scheme, objects): (_, object_store::Result<Box<dyn ObjectStore>>) = match &*scheme
             .to_ascii_lowercase()
@@ -76,13 +78,15 @@ impl Store {
             }
             _ if bucket.is_empty() => return Err(unusable(&"the bucket's name is missing")),
             "s3" | "s3a" => {
-                let builder = AmazonS3Builder::from_env().with_bucket_name(bucket);
+                let builder = aws::builder().with_bucket_name(bucket).with_disable_bulk_delete(true);
                 let builder =
                     builder.with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout);
                 ("s3", builder.build().map(|store| Box::new(store) as _))
             }
             "gs" | "gcs" => {
-                let builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket);
+                let builder = GoogleCloudStorageBuilder::from_env()
+                    .with_bucket_name(bucket)
+                    .with_disable_bulk_delete(true);
                 let builder = builder.with_config(GoogleConfigKey::Client(ClientConfigKey::Timeout), timeout);
                 ("gs", builder.build().map(|store| Box::new(store) as _))
             }
@@ -97,6 +101,11 @@ impl Store {
         let location = format!("{scheme}://{bucket}/{prefix}").trim_end_matches('/').into();
         let objects = Arc::new(PrefixStore::new(objects.map_err(|error| unusable(&error))?, prefix));
         Ok(Store { location, objects, folder: None, underlay: None })
+    }
+
+    /// Any implementation of a store, such as one that injects faults.
+    pub fn over(objects: Arc<dyn ObjectStore>) -> Store {
+        Store { location: objects.to_string().into(), objects, folder: None, underlay: None }
     }
 
     fn in_folder(folder: &std::path::Path) -> Result<Store> {
@@ -144,7 +153,7 @@ impl Store {
         self.underlay.as_ref().map_or(self.folder.is_some(), |underlay| underlay.store.is_local())
     }
 
-    pub(super) async fn get(&self, path: &str) -> Result<Option<Bytes>> {
+    pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
         match (self.get_own(path).await?, &self.underlay) {
             (None, Some(real)) if !path.starts_with(paths::LOG) || *path <= *real.last_manifest => {
                 real.store.get_own(path).await
@@ -172,7 +181,7 @@ impl Store {
 
     /// False means only that this call cannot be known to have made the object: a retry may have
     /// met its own first attempt, and S3 also says "exists" to the loser of a race that nobody won.
-    pub(super) async fn put_if_absent(&self, path: &str, bytes: Bytes) -> Result<bool> {
+    pub async fn put_if_absent(&self, path: &str, bytes: Bytes) -> Result<bool> {
         match self.objects.put_opts(&parse(path)?, bytes.into(), PutMode::Create.into()).await {
             Ok(_) => Ok(true),
             Err(object_store::Error::AlreadyExists { .. }) => Ok(false),
@@ -197,7 +206,7 @@ impl Store {
     }
 
     /// The folders directly inside `folder`.
-    pub(super) async fn folders(&self, folder: &str) -> Result<Vec<String>> {
+    pub async fn folders(&self, folder: &str) -> Result<Vec<String>> {
         let listing = self.objects.list_with_delimiter(Some(&parse(folder)?)).await;
         let listing = listing.map_err(|error| self.failed("list", folder, &error))?;
         Ok(listing.common_prefixes.into_iter().map(String::from).collect())
@@ -205,7 +214,7 @@ impl Store {
 
     /// The files under `folder` whose paths from there sort after `after`, in no order. In a local
     /// folder they include the unfinished ones that a crash leaves.
-    pub(super) async fn list(&self, folder: &str, after: &str) -> Result<Vec<String>> {
+    pub async fn list(&self, folder: &str, after: &str) -> Result<Vec<String>> {
         if let Some(root) = &self.folder {
             let mut found = Vec::new();
             return match walk(root, folder, after, &mut found) {
@@ -226,8 +235,18 @@ impl Store {
         let (what, cause) = (format!("cannot {action} {}", self.url_of(path)), causes(error));
         let says = |phrases: &[&str]| phrases.iter().any(|phrase| cause.contains(phrase));
         let remedy = match error {
+            // The next request gets new ones.
+            _ if says(&["ExpiredToken", "TokenRefreshRequired"]) => {
+                return Error::transient(format_args!("{what}: the credentials have expired"));
+            }
             _ if says(&["NoSuchBucket", "InvalidBucketName"]) => {
                 "no such bucket; create it, or correct --archive"
+            }
+            _ if says(&[aws::NO_CREDENTIALS]) => {
+                "no AWS credentials were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+            }
+            _ if says(&["KMS.NotFound", "KMS.Disabled", "kms:KeyNotFound"]) => {
+                "the KMS key is not usable; check AWS_SSE_KMS_KEY_ID"
             }
             _ if says(&["URL scheme is not allowed"]) => {
                 "the endpoint is plain HTTP; set AWS_ALLOW_HTTP=true to use it"

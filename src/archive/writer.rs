@@ -37,18 +37,15 @@ pub struct Writer {
 impl Writer {
     /// Takes the stream from whoever had it, and only then sweeps what they left: in the other
     /// order a paused predecessor could still commit files that were deleted.
-    pub fn claim(mut archive: Archive, source: SourceIdentity, capture: Capture) -> Result<Writer> {
+    pub fn claim(mut archive: Archive, source: Option<SourceIdentity>, capture: Capture) -> Result<Writer> {
         archive.require_conditional_puts()?;
         let (id, planned_for) = (random_id(), archive.state.capture.clone());
         archive.append(&id, Action::Claim, |archive| {
             if archive.state.capture != planned_for {
                 return Err(superseded(archive));
             }
-            let content = Content {
-                source: Some(source.clone()),
-                capture: Some(capture.clone()),
-                ..archive.no_change()
-            };
+            let content =
+                Content { source: source.clone(), capture: Some(capture.clone()), ..archive.no_change() };
             Ok((Some(archive.state.number + 1), content))
         })?;
         archive.sweep()?;
@@ -156,7 +153,7 @@ impl Archive {
             if let Some(stored) = self.store.get(&path).await? {
                 return Ok(stored == bytes);
             }
-            tokio::time::sleep(Duration::from_millis(50 << attempt)).await;
+            tokio::time::sleep(Duration::from_millis(5 << (3 * attempt))).await;
         }
         Err(failure)
     }

@@ -39,6 +39,8 @@ impl Choices {
             tables: self.tables.clone(),
             exclude: self.exclude.clone(),
             excluded_partitions: Default::default(),
+            full_identities: Default::default(),
+            recovering: false,
             exclude_columns: self.exclude_columns.clone(),
             column_types: self.column_types.clone(),
             keyless: self.keyless.unwrap_or_default(),

@@ -47,6 +47,7 @@ fn commit(writer: &mut Writer, Cut { mut content, uploads, release }: Cut, share
     let changes: u64 = files.iter().map(|file| file.rows).sum();
     content.added.extend(files);
     let (files, bytes) = (content.added.len(), content.added.iter().map(|file| file.size).sum::<u64>());
+    let snapshots: usize = content.tables.iter().map(|table| table.snapshots.len()).sum();
     let durable = writer.commit(content, release)?;
     *lock(&shared.durable) = Some(durable);
 
@@ -55,6 +56,7 @@ fn commit(writer: &mut Writer, Cut { mut content, uploads, release }: Cut, share
         (totals.changes + changes, totals.files + files as u64, totals.bytes + bytes);
     (totals.position, totals.committed) =
         (writer.archive().state().progress.map(|it| it.position), Some(Time::now()));
+    totals.snapshots += snapshots as u64;
     drop(totals);
     if files > 0 {
         info!(target: super::ROUTINE, manifest = writer.archive().state().number, changes, files, bytes, lsn = %durable.lsn(), "committed");

@@ -17,19 +17,18 @@ use crate::error::{Error, Result};
 use crate::manifest::{Capture, Content, Progress, Sequence, State, Tables};
 use crate::model::{Lsn, Time};
 use crate::postgres::server::{self, WalEnd};
-use crate::postgres::{Chunk, catalog, slot};
+use crate::postgres::{Chunk, Sql, catalog, slot};
 use crate::runtime::lock;
 
 const TICK: Duration = Duration::from_millis(10);
 const MONITOR_INTERVAL: Duration = Duration::from_secs(1);
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(20);
 const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(60);
 /// An idle slot whose restart point is further back than this gets a new one.
 const PINNED_WAL_WORTH_A_NUDGE: u64 = 16 << 20;
 
 pub(super) enum Input {
     Chunk(Chunk),
-    /// Commit what has arrived, now.
-    Flush,
     /// Commit what has arrived, and end.
     Stop,
     /// Answered once all before it is dealt with, unless that finished the job.
@@ -58,6 +57,7 @@ pub(super) struct Decoder<'a> {
     last_cut: Instant,
     last_check: Instant,
     last_monitor: Instant,
+    last_renewal: Instant,
 }
 
 impl<'a> Decoder<'a> {
@@ -89,6 +89,7 @@ impl<'a> Decoder<'a> {
             last_cut: now,
             last_check: now,
             last_monitor: now,
+            last_renewal: now,
         }
     }
 
@@ -98,10 +99,15 @@ impl<'a> Decoder<'a> {
             match inbox.recv_timeout(TICK) {
                 // An error here may leave half a transaction in the buffers, so nothing is committed.
                 Ok(Input::Chunk(chunk)) => self.stream.take(&chunk)?,
-                Ok(Input::Flush) => self.flush()?,
                 Ok(Input::NeedMore(reply)) => asker = Some(reply),
                 Ok(Input::Stop) | Err(RecvTimeoutError::Disconnected) => break Ok(()),
                 Err(RecvTimeoutError::Timeout) => {}
+            }
+            if let Some(end) = self.stream.needed_whole {
+                *lock(&self.shared.live.whole_through) = end;
+                *lock(&self.shared.restart) =
+                    Some("a streamed transaction rolled back to a savepoint after a logical message");
+                break Ok(());
             }
             match self.tend() {
                 Ok(false) => asker.map(|asker| asker.send(())),
@@ -111,7 +117,7 @@ impl<'a> Decoder<'a> {
         drop(inbox);
         self.snapshots.stop();
         if self.stream.is_past_archived() {
-            self.check_if_possible()?;
+            self.check_if_possible();
             self.cut(self.stream.changes.tracker.verified == self.stream.position)?;
         }
         outcome
@@ -182,6 +188,15 @@ impl<'a> Decoder<'a> {
 
     fn monitor(&mut self) -> Result<()> {
         self.last_monitor = Instant::now();
+        // A smart shutdown waits for every ordinary connection, and shows only in refusing new ones.
+        if self.last_renewal.elapsed() > CONNECTION_LIFETIME {
+            self.last_renewal = Instant::now();
+            match Sql::connect(&self.settings.source) {
+                Err(error) if error.to_string().contains("shutting down") => return Err(error),
+                // Any other refusal, such as a full server, is no reason to give up a working connection.
+                renewed => renewed.map(|sql| self.stream.changes.tracker.sql = sql).unwrap_or_default(),
+            }
+        }
         let end = server::wal_end(&self.stream.changes.tracker.sql)?;
         self.marks.push_back(end);
         self.shared.live.lag.store(end.flushed.bytes_since(self.stream.position.lsn), Relaxed);
@@ -213,21 +228,12 @@ impl<'a> Decoder<'a> {
 
     /// A stopping server has closed our other connection. What has arrived is committed all the
     /// same, and the next run verifies it.
-    fn check_if_possible(&mut self) -> Result<()> {
+    fn check_if_possible(&mut self) {
         let is_fresh =
             self.stream.changes.tracker.verified == self.stream.position && self.last_check.elapsed() < TICK;
         if !is_fresh && let Err(error) = self.check() {
             warn!(%error, "could not check the catalog; the newest changes stay unverified until the next run");
         }
-        Ok(())
-    }
-
-    fn flush(&mut self) -> Result<()> {
-        if self.stream.is_past_archived() {
-            self.check_if_possible()?;
-            self.cut(false)?;
-        }
-        Ok(())
     }
 
     fn cut(&mut self, release: bool) -> Result<()> {

@@ -4,102 +4,66 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 
-use tracing::info;
-
 use super::Shared;
 use super::decoder::Input;
 use crate::error::{Error, Result};
-use crate::postgres::Stream;
+use crate::postgres::{Sql, Stream};
 use crate::runtime::lock;
 
-/// A stopping server waits for us, and while we cannot read we do not see that it is stopping.
+/// A new connection makes the server read its WAL again, so a stalled store gets this long.
 const LONGEST_STALL: Duration = Duration::from_secs(60);
-const LONGEST_DELAY_OF_A_SHUTDOWN: Duration = Duration::from_secs(5);
+/// A stopping server waits until we have acknowledged everything or gone.
+const LONGEST_DELAY_OF_A_SHUTDOWN: Duration = Duration::from_secs(3);
 const REST: Duration = Duration::from_millis(2);
 
-/// How a stream that met no error ended.
-#[derive(PartialEq)]
-pub(super) enum Ending {
-    /// Everything is committed and acknowledged.
-    Finished,
-    /// As `Finished`, but only because windows would now be faster.
-    FellBehind,
-}
-
-/// `is_behind` is asked now and then whether to hand over to catch-up.
+/// Runs until everything is committed and acknowledged. `sentinel` is an idle connection, whose
+/// end shows a shutdown even while we cannot read. `wants_restart` is asked often.
 pub(super) fn run(
     stream: &mut Stream,
+    sentinel: &Sql,
     inbox: &SyncSender<Input>,
     shared: &Shared,
-    mut is_behind: impl FnMut() -> bool,
-) -> Result<Ending> {
-    let (mut ending, mut flushed_for_shutdown, mut deaf_since) = (Ending::Finished, false, None::<Instant>);
+    mut wants_restart: impl FnMut() -> Option<&'static str>,
+) -> Result<()> {
+    let (mut waiting, mut listening) = (None, true);
+    let (mut stopping_since, mut last_sign_of_life) = (None::<Instant>, (0, Instant::now()));
     loop {
-        let finished = shared.finished.load(Relaxed);
-        acknowledge(stream, shared)?;
+        let (finished, durable) = (shared.finished.load(Relaxed), *lock(&shared.durable));
+        durable.map(|durable| stream.acknowledge(durable)).transpose()?;
         if finished {
-            return Ok(ending);
+            return Ok(());
         }
-        if let Some(since) = deaf_since {
-            if since.elapsed() > LONGEST_STALL {
-                return Err(stalled());
-            }
-            std::thread::sleep(REST);
-            continue;
+        if sentinel.is_closed()
+            && stopping_since.get_or_insert_with(Instant::now).elapsed() > LONGEST_DELAY_OF_A_SHUTDOWN
+        {
+            return Err(Error::transient("the source is closing its connections"));
         }
-        if is_behind() {
-            ending = Ending::FellBehind;
-        }
-        let input = match stream.server_stopping_for() {
-            _ if shared.live.is_stopping() || ending == Ending::FellBehind => Some(Input::Stop),
-            Some(delay) if delay > LONGEST_DELAY_OF_A_SHUTDOWN => {
-                return Err(Error::transient("the source is shutting down"));
-            }
-            Some(_) if !std::mem::replace(&mut flushed_for_shutdown, true) => {
-                info!("the source is shutting down; committing what has arrived");
-                Some(Input::Flush)
-            }
-            _ => stream.read(shared.eager.load(Relaxed))?.map(Input::Chunk),
-        };
-        if let Some(input) = input {
-            let last = matches!(input, Input::Stop);
-            let delivered = deliver(inbox, input, shared, || acknowledge(stream, shared))?;
-            deaf_since = (last || !delivered).then(Instant::now);
-        }
-    }
-}
-
-fn acknowledge(stream: &mut Stream, shared: &Shared) -> Result<()> {
-    let durable = *lock(&shared.durable);
-    durable.map(|durable| stream.acknowledge(durable)).transpose()?;
-    stream.keep_alive()
-}
-
-/// Calls `meanwhile` while the decoder has no room. False if it has ended.
-fn deliver(
-    inbox: &SyncSender<Input>,
-    mut input: Input,
-    shared: &Shared,
-    mut meanwhile: impl FnMut() -> Result<()>,
-) -> Result<bool> {
-    let mut last_sign_of_life = (shared.live.heartbeat.load(Relaxed), Instant::now());
-    loop {
-        match inbox.try_send(input) {
-            Ok(()) => return Ok(true),
-            Err(TrySendError::Disconnected(_)) => return Ok(false),
-            Err(TrySendError::Full(returned)) => input = returned,
-        }
-        meanwhile()?;
         let heartbeat = shared.live.heartbeat.load(Relaxed);
         if heartbeat != last_sign_of_life.0 {
             last_sign_of_life = (heartbeat, Instant::now());
         } else if last_sign_of_life.1.elapsed() > LONGEST_STALL {
-            return Err(stalled());
+            return Err(Error::transient(
+                "nothing could be stored for a minute, so walden let go of the source",
+            ));
         }
-        std::thread::sleep(REST);
-    }
-}
 
-fn stalled() -> Error {
-    Error::transient("the store has taken nothing for a minute, so walden let go of the source")
+        if listening && waiting.is_none() {
+            let restart = wants_restart().inspect(|reason| *lock(&shared.restart) = Some(reason));
+            listening = restart.is_none() && !shared.live.is_stopping();
+            waiting = if listening {
+                stream.read(shared.eager.load(Relaxed))?.map(Input::Chunk)
+            } else {
+                Some(Input::Stop)
+            };
+        }
+        match waiting.take().map(|input| inbox.try_send(input)) {
+            Some(Err(TrySendError::Full(input))) => waiting = Some(input),
+            Some(Err(TrySendError::Disconnected(_))) => listening = false,
+            Some(Ok(())) | None => {}
+        }
+        if waiting.is_some() || !listening {
+            stream.keep_alive()?;
+            std::thread::sleep(REST);
+        }
+    }
 }

@@ -5,9 +5,13 @@ mod catch_up;
 mod changes;
 mod choices;
 mod committer;
+mod continuity;
 mod decoder;
+mod detach;
 mod feed;
+mod first_start;
 mod publish;
+mod recover;
 mod request;
 mod resent;
 mod session;
@@ -29,13 +33,15 @@ use serde::Serialize;
 use tracing::{info, warn};
 
 pub use choices::Choices;
+pub use detach::{Detached, detach};
+pub use recover::{Recovered, recover};
 pub use request::snapshot;
 pub use windows::WindowLimits;
 
 use crate::archive::{Archive, Durable, Store};
 use crate::error::{Failure, Result};
 use crate::manifest::TableId;
-use crate::model::{Position, Time};
+use crate::model::{Lsn, Position, Time};
 use crate::postgres::Source;
 use crate::snapshot::CopyProgress;
 
@@ -59,6 +65,13 @@ pub struct Settings {
     pub trial: bool,
 }
 
+impl Settings {
+    /// With one server chosen among the source's hosts.
+    pub fn pinned(&self) -> Result<Settings> {
+        Ok(Settings { source: self.source.pinned()?, ..self.clone() })
+    }
+}
+
 /// What a run shows of itself, and how it is told to stop.
 #[derive(Default)]
 pub struct Live {
@@ -73,12 +86,15 @@ pub struct Live {
     pub snapshot: Arc<CopyProgress>,
     /// Goes up as long as the decoder gets anywhere.
     heartbeat: AtomicU64,
+    /// Up to here, transactions have to be sent whole.
+    whole_through: Mutex<Lsn>,
 }
 
 /// What this run has committed.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Totals {
     pub changes: u64,
+    pub snapshots: u64,
     pub files: u64,
     pub bytes: u64,
     pub position: Option<Position>,
@@ -100,6 +116,8 @@ struct Shared<'a> {
     eager: AtomicBool,
     /// Nothing more will be committed.
     finished: AtomicBool,
+    /// Why a new session has to follow this one.
+    restart: Mutex<Option<&'static str>>,
 }
 
 impl<'a> Shared<'a> {
@@ -110,6 +128,7 @@ impl<'a> Shared<'a> {
             requests: Mutex::new(requests),
             eager: true.into(),
             finished: false.into(),
+            restart: Mutex::new(None),
         }
     }
 }
@@ -120,16 +139,17 @@ pub fn run(settings: &Settings, live: &Live) -> Result<()> {
     let (mut has_started, mut backoff) = (false, Duration::ZERO);
     while !live.is_stopping() {
         let began = Instant::now();
-        let outcome = setup::prepare(settings).and_then(|ready| {
+        let outcome = settings.pinned().and_then(|settings| {
+            let ready = setup::prepare(&settings)?;
             has_started = true;
             info!(source = %settings.source, archive = %settings.store, position = %ready.progress.position, "started");
             live.streaming.store(true, Relaxed);
-            session::run(settings, live, ready)
+            session::run(&settings, live, ready)
         });
         live.streaming.store(false, Relaxed);
         match outcome {
-            Ok((_, feed::Ending::Finished)) => break,
-            Ok((_, feed::Ending::FellBehind)) => info!("the stream is falling behind"),
+            Ok((_, None)) => break,
+            Ok((_, Some(reason))) => info!("starting again: {reason}"),
             Err(error)
                 if error.failure == Failure::Transient
                     && has_started

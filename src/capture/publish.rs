@@ -23,6 +23,15 @@ pub(super) struct Plan {
     pub passed_over: Vec<String>,
 }
 
+impl Plan {
+    pub fn full_identities(&self, reading: &Reading) -> impl Iterator<Item = (u32, char)> {
+        self.add
+            .iter()
+            .filter(|(_, set_full)| *set_full)
+            .map(|(oid, _)| (*oid, reading.relations[oid].identity.into()))
+    }
+}
+
 pub(super) fn plan(reading: &Reading, capture: &Capture, major_version: u32) -> Plan {
     let listed = |oid| reading.publication.as_ref().is_some_and(|publication| publication.lists(oid));
     let mut plan = Plan::default();
@@ -133,38 +142,46 @@ pub(super) fn create<T>(
     sql: &Sql,
     reading: &Reading,
     capture: &Capture,
+    plan: &Plan,
     archive: &str,
     and_then: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    const ATTEMPTS_AT_A_LOCK: usize = 5;
     let name = &capture.publication;
-    let mut altered = Vec::new();
     let make = || {
         if reading.publication.is_none() {
             publication::create(sql, name, archive)?;
         }
-        for (oid, set_full) in plan(reading, capture, sql.major_version()).add {
+        for &(oid, set_full) in &plan.add {
             let table = &reading.relations[&oid];
-            let attempt = |_| publication::add_table(sql, name, &table.name, set_full);
-            (0..ATTEMPTS_AT_A_LOCK).map(attempt).find(|added| !matches!(added, Ok(false))).unwrap_or_else(
-                || {
-                    Err(Error::transient(format_args!(
-                        "table {} stays locked by another session; try again later",
-                        table.name
-                    )))
-                },
-            )?;
-            altered.extend(set_full.then_some(table));
+            persist(&table.name, || publication::add_table(sql, name, &table.name, set_full))?;
         }
         and_then()
     };
     make().inspect_err(|_| {
-        // In this order: a published table without its identity would fail updates.
-        let undone = publication::drop(sql, name).and_then(|()| {
-            altered.iter().try_fold(true, |all, table| Ok(publication::restore_identity(sql, table)? && all))
-        });
-        if !matches!(undone, Ok(true)) {
+        let undone = take_back(sql, capture);
+        if undone.is_err() {
             warn!("could not undo all of the set-up; publication {name} or a replica identity may remain");
         }
     })
+}
+
+/// Drops walden's publication, and then gives tables back their identities: in the other order
+/// their updates would fail in between.
+pub(super) fn take_back(sql: &Sql, capture: &Capture) -> Result<()> {
+    publication::drop(sql, &capture.publication)?;
+    let restore = |&(oid, before): &(u32, char)| {
+        persist(&format_args!("with oid {oid}"), || publication::restore_identity(sql, oid, before))
+    };
+    capture.full_identities.iter().try_for_each(restore)
+}
+
+/// Repeats DDL that gives up on its lock, a few times.
+fn persist(table: &dyn std::fmt::Display, attempt: impl Fn() -> Result<bool>) -> Result<()> {
+    const ATTEMPTS: usize = 5;
+    match std::iter::repeat_with(attempt).take(ATTEMPTS).find(|done| !matches!(done, Ok(false))) {
+        Some(done) => done.map(drop),
+        None => Err(Error::transient(format_args!(
+            "table {table} stays locked by another session; try again later"
+        ))),
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tracing::info;
 
-use super::{Live, Settings, setup};
+use super::{Live, Settings, continuity, setup};
 use crate::archive::Archive;
 use crate::error::Result;
 use crate::manifest::{Snapshot, SnapshotRequest, TableId};
@@ -18,8 +18,8 @@ pub fn snapshot(
     archive: &mut Archive,
     tables: &[TableId],
 ) -> Result<Vec<(TableId, Snapshot)>> {
-    let (sql, mut wire, identity) = setup::connect(&settings.source)?;
-    setup::require_same_source(archive, &identity)?;
+    let setup::Connected { sql, mut wire, identity } = setup::connect(&settings.source.pinned()?)?;
+    continuity::require_same_source(archive, &sql, &identity)?;
     let not_before = archive.extent()?.1.position.at(server::wal_end(&sql)?.inserted);
     archive.request_snapshots(
         &tables.iter().map(|table| SnapshotRequest { table: *table, not_before }).collect::<Vec<_>>(),

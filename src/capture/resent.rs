@@ -3,11 +3,11 @@
 
 use std::collections::VecDeque;
 
-use super::setup::hole;
+use super::continuity::hole;
 use crate::archive::Archive;
 use crate::error::Result;
 use crate::manifest::Digest;
-use crate::model::{Lsn, Time};
+use crate::model::{Lsn, Position, Time};
 
 pub(super) struct Resent {
     /// The end and the digest of each manifest still to be passed. One that starts before the slot's
@@ -17,14 +17,14 @@ pub(super) struct Resent {
 }
 
 impl Resent {
-    pub fn new(archive: &Archive, slot: Lsn) -> Result<Resent> {
+    pub fn new(archive: &Archive, slot: Position) -> Result<Resent> {
         let mut expected = VecDeque::new();
-        if slot < archive.extent()?.1.position.lsn {
-            let first = archive.first_manifest_where(|progress| progress.position.lsn > slot)?;
+        if slot < archive.extent()?.1.position {
+            let first = archive.first_manifest_where(|progress| progress.position > slot)?;
             for manifest in archive.manifests(first.number..=archive.state().number) {
                 let manifest = manifest?;
                 let Some(end) = manifest.content.after.map(|after| after.position.lsn) else { continue };
-                let whole = manifest.before.is_some_and(|before| before.position.lsn >= slot);
+                let whole = manifest.before.is_some_and(|before| before.position >= slot);
                 expected.push_back((end, whole.then_some(manifest.content.transactions)));
             }
         }

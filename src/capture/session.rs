@@ -12,15 +12,15 @@ use tracing::warn;
 use super::buffers::Buffers;
 use super::catch_up::CatchUp;
 use super::changes::Changes;
+use super::continuity::require_slot_behind;
 use super::decoder::{Decoder, Input};
-use super::feed::{self, Ending};
 use super::resent::Resent;
-use super::setup::{Ready, require_slot_behind};
+use super::setup::Ready;
 use super::snapshots::Snapshots;
 use super::spool::Spool;
 use super::transactions::Transactions;
 use super::uploads::Uploads;
-use super::{Live, Settings, Shared, committer};
+use super::{Live, Settings, Shared, committer, feed};
 use crate::archive::Archive;
 use crate::error::{Failure, Result};
 use crate::model::Lsn;
@@ -33,7 +33,8 @@ const CHUNKS_IN_FLIGHT: usize = 8;
 /// Going back to windows means a new claim, so a brief lag is not worth it.
 const BEHIND_FOR: Duration = Duration::from_secs(5);
 
-pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Archive, Ending)> {
+/// Also returns why another session has to follow, if one does.
+pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Archive, Option<&'static str>)> {
     let Ready { wire, slot_name, slot, mut writer, mut tracker, progress } = ready;
     tracker.apply_column_choices(progress.position.just_after())?;
     if settings.once && tracker.reading().after.bytes_since(slot.restart) >= settings.windows.least_backlog {
@@ -54,7 +55,7 @@ pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Arc
         Buffers::new(uploads.clone(), job, progress.position, waiting),
         progress.last_seq,
     )?;
-    let resent = Resent::new(writer.archive(), slot.confirmed)?;
+    let resent = Resent::new(writer.archive(), progress.position.at(slot.confirmed))?;
     let stream = Transactions::new(changes, progress, slot.confirmed, resent, Spool::new(spooled), live);
     let snapshots = Snapshots::new(settings, store, job, live.snapshot.clone());
     let shared = Shared::new(live, writer.archive().state().requests.clone());
@@ -91,11 +92,11 @@ pub(super) fn run(settings: &Settings, live: &Live, ready: Ready) -> Result<(Arc
     if let Some(error) = errors.min_by_key(|error| error.failure == Failure::Transient) {
         return Err(error);
     }
-    let (wire, ending) = read?;
-    if let (Some(mut wire), Some(durable), false) = (wire, *lock(&shared.durable), settings.trial) {
+    let durable = *lock(&shared.durable);
+    if let (Some(mut wire), Some(durable), false) = (read?, durable, settings.trial) {
         wire.advance_slot(&slot_name, durable)?;
     }
-    Ok((writer.into_archive(), ending))
+    Ok((writer.into_archive(), *lock(&shared.restart)))
 }
 
 /// Returns the connection, if it can still be used.
@@ -105,14 +106,16 @@ fn read_slot(
     slot: &Slot,
     archive_end: Lsn,
     wal_end: Lsn,
-) -> Result<(Option<Wire>, Ending)> {
+) -> Result<Option<Wire>> {
     let CatchUp { settings, shared, inbox, slot_name, publication } = *reader;
     let caught_up = reader.run(&mut wire, slot, wal_end)?;
     if shared.live.is_stopping() || !needs_more(inbox) {
-        return Ok((Some(wire), Ending::Finished));
+        return Ok(Some(wire));
     }
     let sql = Sql::connect(&settings.source)?;
-    let mut stream = Stream::start(wire, slot_name, publication, caught_up.delivered)?;
+    let whole_through = *lock(&shared.live.whole_through);
+    let in_progress = !settings.trial && caught_up.delivered >= whole_through;
+    let mut stream = Stream::start(wire, slot_name, publication, caught_up.delivered, in_progress)?;
     // Only now is the slot ours alone, and the server moves a start that lies before it without a word.
     if let Some(slot) = slot::find(&sql, slot_name)? {
         require_slot_behind(
@@ -121,20 +124,25 @@ fn read_slot(
             archive_end.max(lock(&shared.durable).map_or(Lsn(0), |it| it.lsn())),
         )?;
     }
-    drop(sql);
 
     let mut behind_since = None;
     let patience = if caught_up.gave_up { 60 * BEHIND_FOR } else { BEHIND_FOR };
-    let is_behind = || {
-        let behind = !settings.once
-            && settings.catch_up_workers > 0
-            && shared.live.lag.load(Relaxed) > 2 * settings.windows.first;
+    let wants_restart = || {
+        let behind =
+            settings.catch_up_workers > 0 && shared.live.lag.load(Relaxed) > 2 * settings.windows.first;
         behind_since = behind_since.or_else(|| Some(Instant::now())).filter(|_| behind);
-        behind_since.is_some_and(|since| since.elapsed() > patience) && !shared.live.snapshot.is_running()
+        if settings.once || shared.live.snapshot.is_running() {
+            None
+        } else if !in_progress && lock(&shared.durable).is_some_and(|durable| durable.lsn() >= whole_through)
+        {
+            Some("large transactions can be streamed again")
+        } else {
+            behind_since.filter(|since| since.elapsed() > patience).map(|_| "the stream is falling behind")
+        }
     };
-    let ending = feed::run(&mut stream, inbox, shared, is_behind)?;
+    feed::run(&mut stream, &sql, inbox, shared, wants_restart)?;
     // Everything is acknowledged; a server that is slow to answer changes nothing.
-    Ok((stream.finish().ok(), ending))
+    Ok(stream.finish().ok())
 }
 
 fn needs_more(inbox: &SyncSender<Input>) -> bool {

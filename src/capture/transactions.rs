@@ -1,5 +1,6 @@
 //! Assembles the slot's output into whole transactions, each taken once, and keeps the position.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Live;
@@ -7,11 +8,13 @@ use super::changes::{Changes, Commit};
 use super::resent::Resent;
 use super::spool::Spool;
 use crate::columns::Stamp;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::manifest::{Digest, Progress};
 use crate::model::{Lsn, Position, Time};
 use crate::pgoutput::Message;
 use crate::postgres::{Chunk, Item};
+
+const STREAMED_SPOOL_BYTES: usize = 1 << 20;
 
 pub(super) struct Transactions<'a> {
     pub changes: Changes,
@@ -24,8 +27,13 @@ pub(super) struct Transactions<'a> {
     seen: Lsn,
     resent: Resent,
     spool: Spool,
-    /// The id of the transaction being spooled, and whether it has any change.
-    open: Option<(u32, bool)>,
+    /// The transaction in `spool`, between its begin and its commit.
+    open: Option<u32>,
+    /// Transactions that are sent before they end, and the one whose messages are coming now.
+    unfinished: HashMap<u32, Spool>,
+    streaming: Option<(u32, Spool)>,
+    /// The end of a transaction that has to be sent again, and whole. Nothing after it is taken.
+    pub needed_whole: Option<Lsn>,
     live: &'a Live,
 }
 
@@ -48,6 +56,9 @@ impl<'a> Transactions<'a> {
             resent,
             spool,
             open: None,
+            unfinished: HashMap::new(),
+            streaming: None,
+            needed_whole: None,
             live,
         }
     }
@@ -63,6 +74,8 @@ impl<'a> Transactions<'a> {
 
     pub fn take(&mut self, chunk: &Chunk) -> Result<()> {
         chunk.try_for_each(|item| match item {
+            _ if self.needed_whole.is_some() => Ok(()),
+            Item::Message(bytes) if self.streaming.is_some() => self.hold_streamed(bytes),
             Item::Message(bytes) if Message::may_be_boundary(bytes) => self.boundary(bytes),
             Item::Message(bytes) => self.hold(bytes),
             Item::Reached(lsn) if self.open.is_none() => self.reach(lsn),
@@ -72,29 +85,78 @@ impl<'a> Transactions<'a> {
 
     #[inline]
     fn hold(&mut self, message: &[u8]) -> Result<()> {
-        if let Some((_, has_changes)) = &mut self.open {
-            *has_changes |= Message::is_change(message);
+        message.split_first().map_or(Ok(()), |(kind, body)| self.spool.push(0, *kind, body))
+    }
+
+    fn hold_streamed(&mut self, bytes: &[u8]) -> Result<()> {
+        let (subtransaction, kind, body) = Message::untag(bytes)?;
+        match (
+            self.streaming.take_if(|_| {
+                subtransaction.is_none() && Message::parse(bytes).is_ok_and(|it| it == Message::StreamStop)
+            }),
+            &mut self.streaming,
+        ) {
+            (Some((xid, mut spool)), _) => {
+                spool.set_aside().map(|()| drop(self.unfinished.insert(xid, spool)))
+            }
+            (_, Some((_, spool))) => spool.push(subtransaction.unwrap_or(0), kind, body),
+            (None, None) => Ok(()),
         }
-        self.spool.push(message)
+    }
+
+    /// `streamed` is its spool, if it did not come whole.
+    fn commit(&mut self, xid: u32, end: Lsn, time: Time, streamed: Option<&Spool>) -> Result<()> {
+        let mut commit =
+            self.begin(xid, end, streamed.unwrap_or(&self.spool).has_changes().then_some(time))?;
+        streamed.unwrap_or(&self.spool).replay(|messages| {
+            self.live.heartbeat.fetch_add(1, Relaxed);
+            self.changes.apply(messages, &mut commit)
+        })?;
+        self.spool.clear();
+        self.reach(end)
     }
 
     fn boundary(&mut self, bytes: &[u8]) -> Result<()> {
-        match Message::parse(bytes)? {
-            // One that is still open was cut off with its window, and comes again.
+        let message = Message::parse(bytes)?;
+        // One that is still open was cut off with its window, and comes again.
+        if matches!(message, Message::Begin { .. } | Message::StreamStart { .. })
+            && self.open.take().is_some()
+        {
+            self.spool.clear();
+        }
+        match message {
             Message::Begin { xid } => {
-                self.spool.clear();
-                self.open = Some((xid, false));
+                self.open = Some(xid);
                 Ok(())
             }
             Message::Commit { end, time } => {
-                let (xid, has_changes) = self.open.take().unwrap_or_default();
-                let mut commit = self.begin(xid, end, has_changes.then_some(time))?;
-                self.spool.replay(|messages| {
-                    self.live.heartbeat.fetch_add(1, Relaxed);
-                    self.changes.apply(messages, &mut commit)
-                })?;
-                self.spool.clear();
-                self.reach(end)
+                let xid = self.open.take().unwrap_or_default();
+                self.commit(xid, end, time, None)
+            }
+            Message::StreamStart { xid } => {
+                self.streaming = Some((
+                    xid,
+                    self.unfinished.remove(&xid).unwrap_or_else(|| Spool::new(STREAMED_SPOOL_BYTES)),
+                ));
+                Ok(())
+            }
+            Message::StreamCommit { xid, end, time } => match self.unfinished.remove(&xid) {
+                Some(spool) if spool.is_in_doubt && end > self.seen => {
+                    self.needed_whole = Some(end);
+                    Ok(())
+                }
+                Some(spool) => self.commit(xid, end, time, Some(&spool)),
+                None => {
+                    Err(Error::needs_person("the server committed a streamed transaction that it never sent"))
+                }
+            },
+            // It can come for a transaction that was never streamed, even with streaming off.
+            Message::StreamAbort { xid, subtransaction } => {
+                match self.unfinished.get_mut(&xid) {
+                    Some(spool) if subtransaction != xid => spool.roll_back(subtransaction),
+                    _ => drop(self.unfinished.remove(&xid)),
+                }
+                Ok(())
             }
             // It has no commit. Giving it the newest commit time keeps it the same if it comes again.
             message @ Message::Logical { transactional: false, end, .. } => {

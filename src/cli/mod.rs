@@ -1,11 +1,13 @@
 //! The command line. Each command has a file, which parses, calls and prints.
 
 mod changes;
+mod detach;
 mod export;
 mod files;
 mod history;
 mod log;
 mod options;
+mod recover;
 mod run;
 pub mod settings;
 mod snapshot;
@@ -48,6 +50,10 @@ enum Command {
     Log(log::Log),
     /// Check the log and every file, and with --source every row
     Verify(verify::Verify),
+    /// Record a hole, such as a lost slot, and go on in the same archive
+    Recover(recover::Recover),
+    /// Remove from the source what walden made there
+    Detach(detach::Detach),
 }
 
 pub fn main() -> ExitCode {
@@ -73,6 +79,8 @@ fn run() -> Result<()> {
         Command::Export(command) => command.execute(),
         Command::History(command) => command.execute(),
         Command::Log(command) => command.execute(),
+        Command::Recover(command) => command.execute(),
+        Command::Detach(command) => command.execute(),
         Command::Verify(command) => command.execute(source_flag == Some(ValueSource::CommandLine)),
     }
 }

@@ -81,8 +81,9 @@ impl Run {
                 .map(|position| format!("; the archive ends at {position}"))
                 .unwrap_or_default();
             format!(
-                "archived {} and wrote {} ({}){end}",
+                "archived {} and {} in {} ({}){end}",
                 counted(totals.changes, "change"),
+                counted(totals.snapshots, "snapshot"),
                 counted(totals.files, "file"),
                 ByteSize(totals.bytes)
             )

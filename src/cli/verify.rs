@@ -71,7 +71,7 @@ impl Verify {
     }
 
     fn compare(&self, archive: &Archive) -> Result<SourceReport> {
-        let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?;
+        let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?.pinned()?;
         let publication = archive.state().capture.as_ref().map_or("", |capture| &capture.publication);
         // The snapshot first, so that the archive can then be brought past its point.
         let exported =

@@ -15,6 +15,13 @@ pub struct SourceIdentity {
     pub database_oid: u32,
 }
 
+impl SourceIdentity {
+    /// Whether oids mean the same in both.
+    pub fn is_same_database(&self, other: &SourceIdentity) -> bool {
+        (&self.system_id, self.database_oid) == (&other.system_id, other.database_oid)
+    }
+}
+
 /// What to do with a table that has no usable replica identity.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -46,6 +53,12 @@ pub struct Capture {
     pub keyless: Keyless,
     /// Whether snapshots are taken without being asked for.
     pub snapshots: bool,
+    /// The oid and the earlier `relreplident` of each table that walden gave FULL identity.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub full_identities: BTreeSet<(u32, char)>,
+    /// The slot is being made anew, and says nothing of this epoch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub recovering: bool,
 }
 
 impl Capture {

@@ -26,6 +26,8 @@ pub struct State {
     /// Where the archive begins.
     pub start: Option<Progress>,
     pub progress: Option<Progress>,
+    /// The first and the last position of each epoch.
+    pub epochs: Vec<(Position, Position)>,
     /// The one job that may archive the stream.
     pub stream_job: Option<JobId>,
     pub abandoned: Vec<AbandonedJob>,
@@ -68,6 +70,7 @@ impl State {
             capture: None,
             start: None,
             progress: None,
+            epochs: Vec::new(),
             stream_job: None,
             abandoned: Vec::new(),
             tables: Tables::new(),
@@ -150,6 +153,10 @@ impl State {
         self.source = content.source.or(self.source.take());
         self.capture = content.capture.or(self.capture.take());
         (self.start, self.progress) = (self.start.or(content.after), content.after);
+        if let Some(Progress { position, .. }) = content.after {
+            let current = self.epochs.pop_if(|(first, _)| first.epoch == position.epoch);
+            self.epochs.push((current.map_or(position, |(first, _)| first), position));
+        }
         self.tables.extend(tables);
         for file in content.added {
             self.files.entry(file.table).or_default().recent.added.push(file);

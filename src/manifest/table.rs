@@ -26,7 +26,7 @@ pub type Tables = BTreeMap<TableId, Table>;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Table {
     pub id: TableId,
-    /// In the source; for a partitioned table, the root's.
+    /// In the source; for a partitioned table, the root's. 0 if the source of this epoch has no such table.
     pub oid: u32,
     pub folder: String,
     pub partitioned: bool,
@@ -254,7 +254,7 @@ impl Table {
             }
             Some(())
         }
-        self.excluded.clone_from(&changes.excluded);
+        (self.oid, self.excluded) = (changes.oid, changes.excluded.clone());
         upsert(&mut self.schemas, &changes.schemas, |schema| schema.version)?;
         upsert(&mut self.leaves, &changes.leaves, |leaf| leaf.id.0)?;
         upsert(&mut self.holes, &changes.holes, |hole| hole.id)?;

@@ -13,6 +13,21 @@ pub enum Message<'a> {
         end: Lsn,
         time: Time,
     },
+    /// A run of an unfinished transaction's messages follows, each to be read by [`Message::untag`].
+    StreamStart {
+        xid: u32,
+    },
+    StreamStop,
+    StreamCommit {
+        xid: u32,
+        end: Lsn,
+        time: Time,
+    },
+    /// Of the whole transaction, if the two are the same.
+    StreamAbort {
+        xid: u32,
+        subtransaction: u32,
+    },
     Origin(String),
     Relation(Relation),
     /// The name of a type that is not built in; for a domain, that of its base type.
@@ -89,7 +104,18 @@ impl<'a> Message<'a> {
 
     /// Whether these bytes begin or end a transaction or may stand outside one, without parsing them.
     pub fn may_be_boundary(bytes: &[u8]) -> bool {
-        matches!(bytes.first(), Some(b'B' | b'C' | b'M'))
+        matches!(bytes.first(), Some(b'B' | b'C' | b'M' | b'S' | b'c' | b'A'))
+    }
+
+    /// Splits a message between a stream's start and stop into the id of the subtransaction that
+    /// made it, its type and its body. The last two together are an ordinary message.
+    pub fn untag(bytes: &[u8]) -> Result<(Option<u32>, u8, &[u8])> {
+        let mut cursor = Cursor(bytes);
+        let untagged = cursor.byte().and_then(|kind| match kind {
+            b'O' | b'E' => Some((None, kind, cursor.0)),
+            _ => Some((Some(cursor.u32()?), kind, cursor.0)),
+        });
+        untagged.ok_or_else(|| malformed("in a stream"))
     }
 
     /// Whether these bytes are a change, as opposed to a description of what follows.
@@ -122,6 +148,18 @@ impl<'a> Cursor<'a> {
                 self.take(9)?;
                 Message::Commit { end: Lsn(self.u64()?), time: Time::from_postgres(self.u64()? as i64) }
             }
+            b'S' => Message::StreamStart { xid: self.u32()? },
+            b'E' => Message::StreamStop,
+            b'c' => {
+                let xid = self.u32()?;
+                self.take(9)?;
+                Message::StreamCommit {
+                    xid,
+                    end: Lsn(self.u64()?),
+                    time: Time::from_postgres(self.u64()? as i64),
+                }
+            }
+            b'A' => Message::StreamAbort { xid: self.u32()?, subtransaction: self.u32()? },
             b'O' => {
                 self.take(8)?;
                 Message::Origin(self.name()?)

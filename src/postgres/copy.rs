@@ -8,8 +8,9 @@ use tokio_postgres::types::Type;
 
 use super::catalog::Reading;
 use super::errors::{LOCK_NOT_AVAILABLE, unexpected};
+use super::frames::{binary_row, copy_data, take_field};
 use super::server::{WalEnd, wal_end};
-use super::wire::{binary_row, copy_data, take_field, value};
+use super::wire::value;
 use super::{Source, Sql, Wire, slot};
 use crate::columns::{BinaryForm, RowsBuilder};
 use crate::error::Result;
@@ -45,7 +46,7 @@ impl ExportedSnapshot {
         let (lsn, time) = (value(&created, 1)?, wal_end(&holder)?.time);
         holder.execute(&begin_under(&value::<String>(&created, 2)?))?;
         let name = holder.row("select pg_export_snapshot()", &[])?.try_get(0)?;
-        wire.query(&format!("DROP_REPLICATION_SLOT {slot}"))?;
+        wire.drop_slot(&slot)?;
         let at = WalEnd { time, flushed: lsn, inserted: lsn };
         // Rolling back lets go of the catalog's locks, which would otherwise last as long as the copy.
         holder.execute("savepoint reading")?;

@@ -1,28 +1,20 @@
 //! Opens a socket to the source and, as `sslmode` says, TLS on it. Both kinds of connection start here.
 
 use std::io;
-use std::path::Path;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::BytesMut;
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::Source;
-use super::source::SslMode;
-use crate::error::{Error, Result};
-
-pub(super) trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Socket for T {}
+use super::source::{ChannelBinding, SslMode};
+use super::{Source, tls};
+use crate::error::{Error, Failure, Result};
 
 /// Run on every connection, since settings on the database or the role would change how values
 /// print, or cut our long sessions short. Names that a server does not know are passed over.
@@ -39,50 +31,98 @@ pub(super) const SESSION_SETTINGS: &str = "
     ) as pinned (name, value)
     where pg_catalog.current_setting(name, true) is not null";
 
-/// Limits `connecting`, which is [`dial`] and the log-in after it, to `connect_timeout`.
-pub(super) async fn in_time<T>(source: &Source, connecting: impl Future<Output = Result<T>>) -> Result<T> {
+trait Transport: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Transport for T {}
+
+pub(super) struct Socket {
+    transport: Box<dyn Transport>,
+    encrypted: bool,
+    /// For channel binding, where that is possible and wanted.
+    pub end_point: Option<Vec<u8>>,
+}
+
+/// Dials and logs in, within `connect_timeout`. `allow` and `prefer` try the other way if the
+/// server refuses the first, since pg_hba.conf may admit only one.
+pub(super) async fn connect<T>(source: &Source, log_in: impl AsyncFn(Socket) -> Result<T>) -> Result<T> {
+    let connecting = async {
+        let (encrypted, first) = match dial(source, source.ssl_mode >= SslMode::Prefer).await {
+            Ok(socket) => (socket.encrypted, log_in(socket).await),
+            Err(error) => (true, Err(error)),
+        };
+        let has_other_way = source.ssl_mode == if encrypted { SslMode::Prefer } else { SslMode::Allow };
+        match first {
+            Err(error) if has_other_way && error.failure == Failure::Settings => {
+                let second = async { log_in(dial(source, !encrypted).await?).await }.await;
+                // Of two refusals, the one that got past pg_hba.conf says more.
+                second.map_err(
+                    |other| if error.to_string().contains("no pg_hba.conf entry") { other } else { error },
+                )
+            }
+            first => first,
+        }
+    };
     let connected = tokio::time::timeout(source.connect_timeout, connecting).await;
     connected.unwrap_or_else(|_| Err(unreachable(source, io::ErrorKind::TimedOut.into())))
 }
 
-pub(super) async fn dial(source: &Source) -> Result<Box<dyn Socket>> {
-    let failed = |error| unreachable(source, error);
-    if source.host.starts_with('/') {
-        let path = format!("{}/.s.PGSQL.{}", source.host, source.port);
-        return Ok(Box::new(UnixStream::connect(path).await.map_err(failed)?));
+async fn dial(source: &Source, ask_for_tls: bool) -> Result<Socket> {
+    let (host, failed) = (source.host(), |error| unreachable(source, error));
+    let plain = |transport| match source.channel_binding {
+        ChannelBinding::Require => Err(unbound()),
+        _ => Ok(Socket { transport, encrypted: false, end_point: None }),
+    };
+    if host.name.starts_with('/') {
+        return plain(Box::new(
+            UnixStream::connect(format!("{}/.s.PGSQL.{}", host.name, host.port)).await.map_err(failed)?,
+        ));
     }
-    let mut socket = TcpStream::connect((&*source.host, source.port)).await.map_err(failed)?;
+    let mut socket = TcpStream::connect((&**host.address.as_ref().unwrap_or(&host.name), host.port))
+        .await
+        .map_err(failed)?;
     socket.set_nodelay(true)?;
     let probes =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(10));
     SockRef::from(&socket).set_tcp_keepalive(&probes)?;
-    if source.ssl_mode == SslMode::Disable {
-        return Ok(Box::new(socket));
+    if !ask_for_tls {
+        return plain(Box::new(socket));
     }
     let mut request = BytesMut::new();
     postgres_protocol::message::frontend::ssl_request(&mut request);
     socket.write_all(&request).await.map_err(failed)?;
     match socket.read_u8().await.map_err(failed)? {
         b'S' => {}
-        b'N' if source.ssl_mode == SslMode::Prefer => return Ok(Box::new(socket)),
+        b'N' if source.ssl_mode < SslMode::Require => return plain(Box::new(socket)),
         b'N' => {
             return Err(Error::settings(format_args!(
                 "{source} has no TLS; turn on ssl there, or lower sslmode"
             )));
         }
+        // It could not even start a backend.
+        b'E' => return Err(failed(io::ErrorKind::ConnectionRefused.into())),
         _ => {
             return Err(Error::settings(format_args!(
                 "what answers at {source} is not PostgreSQL; check the port"
             )));
         }
     }
-    let name = ServerName::try_from(source.host.clone()).map_err(|error| bad_tls(source, &error))?;
-    let connector = tokio_rustls::TlsConnector::from(Arc::new(tls_config(source)?));
-    match connector.connect(name, socket).await {
-        Ok(stream) => Ok(Box::new(stream)),
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(bad_tls(source, &error)),
-        Err(error) => Err(failed(error)),
-    }
+    let name = ServerName::try_from(host.name.clone()).map_err(|error| tls::bad_tls(source, &error))?;
+    let stream = match tokio_rustls::TlsConnector::from(Arc::new(tls::config(source)?))
+        .connect(name, socket)
+        .await
+    {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(tls::bad_tls(source, &error)),
+        handshaken => handshaken.map_err(failed)?,
+    };
+    let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let end_point =
+        certificate.filter(|_| source.channel_binding != ChannelBinding::Disable).and_then(tls::end_point);
+    Ok(Socket { transport: Box::new(stream), encrypted: true, end_point })
+}
+
+pub(super) fn unbound() -> Error {
+    Error::settings(
+        "channel_binding=require needs TLS and a scram-sha-256 log-in, and the source offers less",
+    )
 }
 
 fn unreachable(source: &Source, error: io::Error) -> Error {
@@ -91,109 +131,26 @@ fn unreachable(source: &Source, error: io::Error) -> Error {
     ))
 }
 
-fn bad_tls(source: &Source, error: &dyn std::fmt::Display) -> Error {
-    Error::settings(format_args!(
-        "TLS with {source} failed: {error}; check sslmode, sslrootcert, sslcert and sslkey"
-    ))
-}
-
-fn tls_config(source: &Source) -> Result<ClientConfig> {
-    let unreadable =
-        |path: &Path, error| bad_tls(source, &format_args!("cannot read {}: {error}", path.display()));
-    let certificates = |path: &Path| {
-        CertificateDer::pem_file_iter(path)
-            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-            .map_err(|error| unreadable(path, error))
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(match source.root_certificates.as_deref() {
-        _ if source.ssl_mode < SslMode::VerifyCa => Vec::new(),
-        Some(path) if path != "system" => certificates(path)?,
-        // Anyone can get a certificate from a public authority, so without the name it proves nothing.
-        _ if source.ssl_mode == SslMode::VerifyCa => {
-            return Err(bad_tls(
-                source,
-                &"the system's authorities can be trusted only with sslmode=verify-full",
-            ));
-        }
-        _ => rustls_native_certs::load_native_certs().certs,
-    });
-    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    let verifier =
-        Verifier { mode: source.ssl_mode, roots, algorithms: provider.signature_verification_algorithms };
-    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|error| bad_tls(source, &error))?;
-    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
-    let Some((certificate, key)) = &source.client_certificate else {
-        return Ok(builder.with_no_client_auth());
-    };
-    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
-    builder.with_client_auth_cert(certificates(certificate)?, key).map_err(|error| bad_tls(source, &error))
-}
-
-/// Checks as much of the server's certificate as `sslmode` asks for.
-#[derive(Debug)]
-struct Verifier {
-    mode: SslMode,
-    roots: RootCertStore,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer,
-        intermediates: &[CertificateDer],
-        name: &ServerName,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        if self.mode >= SslMode::VerifyCa {
-            let certificate = ParsedCertificate::try_from(certificate)?;
-            verify_server_cert_signed_by_trust_anchor(
-                &certificate,
-                &self.roots,
-                intermediates,
-                now,
-                self.algorithms.all,
-            )?;
-            if self.mode == SslMode::VerifyFull {
-                verify_server_name(&certificate, name)?;
-            }
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.signature(|| verify_tls12_signature(message, certificate, signature, &self.algorithms))
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.signature(|| verify_tls13_signature(message, certificate, signature, &self.algorithms))
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
+impl AsyncRead for Socket {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_read(context, buffer)
     }
 }
 
-impl Verifier {
-    /// A signature by a key that nobody vouches for proves nothing, and checking it would refuse
-    /// the version 1 certificates that many self-signed servers have.
-    fn signature(
-        &self,
-        verify: impl Fn() -> Result<HandshakeSignatureValid, rustls::Error>,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.mode >= SslMode::VerifyCa { verify() } else { Ok(HandshakeSignatureValid::assertion()) }
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.transport).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.transport).poll_shutdown(context)
     }
 }

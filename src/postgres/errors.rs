@@ -5,6 +5,8 @@ use crate::error::{Error, Failure, causes};
 pub(super) const LOCK_NOT_AVAILABLE: &str = "55P03";
 pub(super) const OBJECT_IN_USE: &str = "55006";
 
+pub(super) const POOLER: &str = "a connection pooler cannot replicate; connect to the server itself";
+
 /// An error that the server sent.
 #[derive(Debug, Clone)]
 pub(super) struct Refusal {
@@ -27,7 +29,7 @@ impl From<Refusal> for Error {
                 (Failure::Settings, "drop an unused slot, or raise max_replication_slots")
             }
             "53300" if message.contains("max_wal_senders") => (Failure::Transient, "raise max_wal_senders"),
-            "55000" if message.contains("replication slot") => (Failure::NeedsPerson, ""),
+            "08P01" if message.contains("unsupported startup parameter") => (Failure::Settings, POOLER),
             _ => (Failure::Transient, ""),
         };
         let detail = detail.map(|detail| format!(" ({})", detail.trim_end_matches('.'))).unwrap_or_default();
@@ -44,13 +46,14 @@ impl From<tokio_postgres::Error> for Error {
                 Refusal { code, message, detail: refused.detail().map(Into::into) }.into()
             }
             None if causes(&error).contains("password missing") => password_missing(),
+            None if causes(&error).contains("channel binding") => super::dial::unbound(),
             None => connection_lost(causes(&error)),
         }
     }
 }
 
 pub(super) fn password_missing() -> Error {
-    Error::settings("the source wants a password; put it in --source or PGPASSWORD")
+    Error::settings("the source wants a password; put it in --source, PGPASSWORD or ~/.pgpass")
 }
 
 pub(super) fn connection_lost(cause: impl std::fmt::Display) -> Error {

@@ -4,12 +4,17 @@ pub mod catalog;
 mod copy;
 mod dial;
 mod errors;
+mod frames;
+#[cfg(test)]
+mod fuzz;
+mod log_in;
 pub mod publication;
 pub mod server;
 pub mod slot;
 mod source;
 mod sql;
 mod stream;
+mod tls;
 pub mod types;
 mod wire;
 

@@ -1,8 +1,9 @@
 //! The DDL that walden runs on the source. Each statement touches one table, and gives up rather
 //! than wait for its lock.
 
+use tokio_postgres::types::Type;
+
 use super::Sql;
-use super::catalog::Relation;
 use crate::error::Result;
 use crate::model::{TableName, quote_identifier, quote_literal};
 
@@ -48,10 +49,19 @@ pub fn remove_table(sql: &Sql, name: &str, table: &TableName) -> Result<bool> {
     ))
 }
 
-/// Takes back a FULL identity that [`add_table`] set on a table as `before` describes it.
-pub fn restore_identity(sql: &Sql, before: &Relation) -> Result<bool> {
-    let identity = if before.identity == b'n' { "nothing" } else { "default" };
-    sql.execute_unless_locked(&format!("alter table only {} replica identity {identity}", before.name.sql()))
+/// Takes back a FULL identity that [`add_table`] set, unless it has been changed since or some
+/// publication now needs it. `before` is the `relreplident` that it had. False if the table is locked.
+pub fn restore_identity(sql: &Sql, table: u32, before: char) -> Result<bool> {
+    let query = "select c.oid::regclass::text from pg_class c join pg_namespace n on n.oid = relnamespace
+                 where c.oid = $1 and relreplident = 'f'
+                   and (nspname, relname) not in (select schemaname, tablename from pg_publication_tables)";
+    let Some(rows) = sql.rows_unless_locked(query, &[(&table, Type::OID)])? else { return Ok(false) };
+    let Some(row) = rows.first() else { return Ok(true) };
+    let identity = if before == 'n' { "nothing" } else { "default" };
+    sql.execute_unless_locked(&format!(
+        "alter table only {} replica identity {identity}",
+        row.try_get::<_, &str>(0)?
+    ))
 }
 
 pub fn may_create(sql: &Sql) -> Result<bool> {
@@ -60,4 +70,11 @@ pub fn may_create(sql: &Sql) -> Result<bool> {
 
 pub fn names(sql: &Sql) -> Result<Vec<String>> {
     sql.rows("select pubname::text from pg_publication", &[])?.iter().map(|row| Ok(row.try_get(0)?)).collect()
+}
+
+/// None if there is no such publication.
+pub fn comment(sql: &Sql, name: &str) -> Result<Option<String>> {
+    let query =
+        "select coalesce(obj_description(oid, 'pg_publication'), '') from pg_publication where pubname = $1";
+    sql.rows(query, &[(&name, Type::TEXT)])?.first().map(|row| Ok(row.try_get(0)?)).transpose()
 }

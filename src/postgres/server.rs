@@ -1,5 +1,6 @@
 //! The server as a whole: whether it can be archived, who it is, and where its WAL ends.
 
+use super::errors::POOLER;
 use super::sql::parsed;
 use super::wire::value;
 use super::{Sql, Wire};
@@ -11,18 +12,21 @@ use crate::model::{Lsn, Time, quote_identifier};
 /// wrongly after a slot is advanced over DDL.
 const OLDEST_SAFE_VERSIONS: [u32; 4] = [140_018, 150_013, 160_009, 170_005];
 
+fn require_safe_version(version: u32) -> Result<()> {
+    let spelt = |version: u32| format!("{}.{}", version / 10_000, version % 10_000);
+    match OLDEST_SAFE_VERSIONS.iter().find(|least| version / 10_000 <= *least / 10_000) {
+        Some(least) if version < *least => Err(Error::settings(format_args!(
+            "PostgreSQL {} can lose changes in logical decoding; upgrade to {} or later",
+            spelt(version),
+            spelt(*least)
+        ))),
+        _ => Ok(()),
+    }
+}
+
 /// Refuses a server that cannot be archived rightly and harmlessly.
 pub fn require_fit(sql: &Sql) -> Result<()> {
-    let (major, minor) = (sql.major_version(), sql.version % 10_000);
-    let least =
-        OLDEST_SAFE_VERSIONS.iter().find(|least| major <= *least / 10_000).copied().unwrap_or_default();
-    if sql.version < least {
-        return Err(Error::settings(format_args!(
-            "PostgreSQL {major}.{minor} can lose changes in logical decoding; upgrade to {}.{} or later",
-            least / 10_000,
-            least % 10_000
-        )));
-    }
+    require_safe_version(sql.version)?;
     let query = "select current_setting('wal_level'), current_user::text, rolsuper or rolreplication
                         or exists (select from pg_roles where rolname = 'rds_replication' and pg_has_role(oid, 'member'))
                  from pg_roles where rolname = current_user";
@@ -39,6 +43,17 @@ pub fn require_fit(sql: &Sql) -> Result<()> {
         return Err(Error::settings(format_args!(
             "role {user} may not replicate; run ALTER ROLE {user} REPLICATION"
         )));
+    }
+    let keeps_catalog = || {
+        Ok::<_, Error>(
+            sql.row("select current_setting('hot_standby_feedback')::bool", &[])?.try_get::<_, bool>(0)?,
+        )
+    };
+    if sql.is_standby && (sql.major_version() < 16 || !keeps_catalog()?) {
+        return Err(Error::settings(
+            "the source is a standby, which can be archived only on PostgreSQL 16 or later and with hot_standby_feedback = on; \
+             turn that on, or use the primary",
+        ));
     }
     require_not_synchronous(sql)
 }
@@ -61,7 +76,10 @@ pub fn require_not_synchronous(sql: &Sql) -> Result<()> {
 }
 
 pub fn identify(wire: &mut Wire) -> Result<SourceIdentity> {
-    let system = wire.query("IDENTIFY_SYSTEM")?;
+    // What passes the command on to an ordinary backend gets a syntax error for it.
+    let system = wire
+        .try_query("IDENTIFY_SYSTEM")?
+        .map_err(|refusal| if refusal.code == "42601" { Error::settings(POOLER) } else { refusal.into() })?;
     let database = wire.query("select oid from pg_database where datname = current_database()")?;
     Ok(SourceIdentity {
         system_id: value(&system, 0)?,
@@ -121,4 +139,23 @@ pub fn mark_restart_point(sql: &Sql) -> Result<()> {
         "select coalesce(has_function_privilege(to_regproc('pg_log_standby_snapshot'), 'execute'), false)
                           and not pg_is_in_recovery()";
     if sql.row(allowed, &[])?.try_get(0)? { sql.execute("select pg_log_standby_snapshot()") } else { Ok(()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_with_decoding_faults_are_refused() {
+        assert!(
+            [140_018, 150_018, 160_009, 170_005, 180_000, 190_000]
+                .into_iter()
+                .all(|version| require_safe_version(version).is_ok())
+        );
+        for (version, remedy) in
+            [(130_023, "14.18"), (140_017, "14.18"), (160_008, "16.9"), (170_000, "17.5")]
+        {
+            assert!(require_safe_version(version).unwrap_err().to_string().contains(remedy));
+        }
+    }
 }

@@ -22,7 +22,7 @@ pub struct Slot {
     /// Whether it is a pgoutput slot in the connected database.
     pub suitable: bool,
     pub two_phase: bool,
-    /// Whether WAL that it needs is gone.
+    /// Whether WAL or catalog rows that it needs are gone.
     pub lost: bool,
     pub active: bool,
     /// Whether the server holds changes back from it until its standbys have them.
@@ -33,7 +33,8 @@ pub struct Slot {
 
 pub fn find(sql: &Sql, name: &str) -> Result<Option<Slot>> {
     let query = "select coalesce(plugin = 'pgoutput' and database = current_database(), false), two_phase,
-                        coalesce(wal_status = 'lost', false), active,
+                        coalesce(wal_status = 'lost' or to_jsonb(s) ->> 'conflicting' = 'true'
+                                 or to_jsonb(s) ->> 'invalidation_reason' is not null, false), active,
                         coalesce(restart_lsn, '0/0')::text, coalesce(confirmed_flush_lsn, '0/0')::text,
                         coalesce(to_jsonb(s) ->> 'failover' = 'true'
                                  and current_setting('synchronized_standby_slots', true) <> '', false)
@@ -50,21 +51,29 @@ pub fn find(sql: &Sql, name: &str) -> Result<Option<Slot>> {
     }))
 }
 
+/// Takes the slot's lock, once no other walden has it and nothing reads the slot.
+pub fn take(wire: &mut Wire, sql: &Sql, name: &str) -> Result<()> {
+    wait_until_free(
+        name,
+        || Ok(wire.try_lock_slot(name)? && find(sql, name)?.is_none_or(|slot| !slot.active)),
+    )
+}
+
 pub fn spare_slots(sql: &Sql) -> Result<usize> {
     let query = "select greatest(0, current_setting('max_replication_slots')::int - count(*)) from pg_replication_slots";
     Ok(sql.row(query, &[])?.try_get::<_, i64>(0)? as usize)
 }
 
-pub(super) fn plugin_options(publication: &str) -> [(&'static str, String); 3] {
+pub(super) fn plugin_options(publication: &str, protocol: u32) -> [(&'static str, String); 3] {
     [
-        ("proto_version", "1".into()),
+        ("proto_version", protocol.to_string()),
         ("messages", "true".into()),
         ("publication_names", quote_identifier(publication)),
     ]
 }
 
 /// Calls `take` until it says that it has the slot.
-pub fn wait_until_free(name: &str, mut take: impl FnMut() -> Result<bool>) -> Result<()> {
+pub(super) fn wait_until_free(name: &str, mut take: impl FnMut() -> Result<bool>) -> Result<()> {
     let (started, mut told) = (Instant::now(), false);
     while !take()? {
         if started.elapsed() > LONGEST_WAIT {
@@ -100,16 +109,21 @@ impl Wire {
         self.try_query("set client_connection_check_interval = '1s'; select").map(drop)
     }
 
-    /// Waits for the transactions that are open now. Returns where the slot starts.
-    pub fn create_slot(&mut self, name: &str) -> Result<Lsn> {
+    /// Waits for the transactions that are open now. Where the server has them, it is a failover
+    /// slot, which standbys can keep a copy of.
+    pub fn create_slot(&mut self, name: &str, server: &Sql) -> Result<()> {
         self.end_with_client()?;
-        value(
-            &self.query(&format!(
-                "select lsn from pg_create_logical_replication_slot({}, 'pgoutput')",
-                quote_literal(name)
-            ))?,
-            0,
-        )
+        let failover =
+            if server.major_version() >= 17 && !server.is_standby { ", failover => true" } else { "" };
+        self.query(&format!(
+            "select pg_create_logical_replication_slot({}, 'pgoutput'{failover})",
+            quote_literal(name)
+        ))
+        .map(drop)
+    }
+
+    pub fn drop_slot(&mut self, name: &str) -> Result<()> {
+        self.query(&format!("DROP_REPLICATION_SLOT {}", quote_identifier(name))).map(drop)
     }
 
     /// Makes a copy that lasts until this connection ends or has an error. Returns its name.
@@ -178,8 +192,8 @@ impl Wire {
         end: Lsn,
         mut consume: impl FnMut(Option<Chunk>) -> Result<()>,
     ) -> Result<()> {
-        let options =
-            plugin_options(publication).map(|(name, value)| format!("'{name}', {}", quote_literal(&value)));
+        let options = plugin_options(publication, 1)
+            .map(|(name, value)| format!("'{name}', {}", quote_literal(&value)));
         let statement = format!(
             "copy (select data from pg_logical_slot_get_binary_changes('{}', '{end}', null, {})) to stdout (format binary)",
             temporary_name(self, "copy"),

@@ -1,40 +1,62 @@
 //! An ordinary connection, for the catalog and for set-up.
 
-use tokio_postgres::config::SslMode;
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::time::Duration;
+
+use tokio_postgres::config::{self, SslMode, SslNegotiation};
+use tokio_postgres::tls::{self, TlsConnect, TlsStream};
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Config, NoTls, Row};
+use tokio_postgres::{Client, Config, Row};
 
 use super::Source;
-use super::dial::{SESSION_SETTINGS, dial, in_time};
-use super::errors::{LOCK_NOT_AVAILABLE, unexpected};
+use super::dial::{SESSION_SETTINGS, Socket, connect};
+use super::errors::{LOCK_NOT_AVAILABLE, connection_lost, unexpected};
+use super::source::ChannelBinding;
 use crate::error::Result;
 use crate::runtime::{block_on, spawn};
 
 /// The application's own statements queue behind a lock that we wait for, so we wait only briefly.
 const LOCK_TIMEOUT: &str = "set lock_timeout = '1s'";
+/// No statement here waits for anything, so one that takes this many `connect_timeout`s has lost its server.
+const PATIENCE_IN_CONNECT_TIMEOUTS: u32 = 8;
 
 pub(super) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
 
 pub struct Sql {
     client: Client,
+    connection: tokio::task::AbortHandle,
+    patience: Duration,
     pub(super) version: u32,
+    /// These two as of when it connected.
+    pub is_standby: bool,
+    pub(super) read_only: bool,
 }
 
 impl Sql {
     pub fn connect(source: &Source) -> Result<Sql> {
         let mut config = Config::new();
-        // `dial` has seen to TLS already.
-        config.user(&source.user).dbname(&source.database).ssl_mode(SslMode::Disable);
-        config.application_name(&source.application_name).options(&source.options);
-        if let Some(password) = &source.password {
+        config.user(&source.user).dbname(&source.database).options(&source.options);
+        config.application_name(&source.application_name);
+        config.ssl_mode(SslMode::Require).ssl_negotiation(SslNegotiation::Direct);
+        if source.channel_binding == ChannelBinding::Require {
+            config.channel_binding(config::ChannelBinding::Require);
+        }
+        if let Some(password) = &source.host().password {
             config.password(password);
         }
-        let connecting = async { Ok(config.connect_raw(dial(source).await?, NoTls).await?) };
-        let (client, connection) = block_on(in_time(source, connecting))?;
-        spawn(connection);
-        let mut sql = Sql { client, version: 0 };
+        let (client, connection) =
+            block_on(connect(source, async |socket| Ok(config.connect_raw(socket, AsDialled).await?)))?;
+        let (connection, patience) = (
+            spawn(connection).abort_handle(),
+            source.connect_timeout.saturating_mul(PATIENCE_IN_CONNECT_TIMEOUTS),
+        );
+        let mut sql = Sql { client, connection, patience, version: 0, is_standby: false, read_only: false };
+        let server = "select pg_catalog.current_setting('server_version_num')::pg_catalog.oid, pg_catalog.pg_is_in_recovery(),
+                             pg_catalog.current_setting('transaction_read_only')::bool";
+        let row = sql.row(server, &[])?;
+        (sql.version, sql.is_standby, sql.read_only) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?);
         sql.execute(&format!("{SESSION_SETTINGS}; {LOCK_TIMEOUT}"))?;
-        sql.version = sql.row("select current_setting('server_version_num')::oid", &[])?.try_get(0)?;
         Ok(sql)
     }
 
@@ -42,17 +64,29 @@ impl Sql {
         self.version / 10_000
     }
 
+    /// A server that is stopping closes ordinary connections first.
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    fn wait<T>(&self, request: impl Future<Output = T>) -> Result<T> {
+        block_on(async { tokio::time::timeout(self.patience, request).await }).map_err(|_| {
+            self.connection.abort();
+            connection_lost("the server has gone silent")
+        })
+    }
+
     pub(super) fn execute(&self, statements: &str) -> Result<()> {
-        Ok(block_on(self.client.batch_execute(statements))?)
+        Ok(self.wait(self.client.batch_execute(statements))??)
     }
 
     /// False if a lock was not to be had in time.
     pub(super) fn execute_unless_locked(&self, statements: &str) -> Result<bool> {
-        Ok(unless_locked(block_on(self.client.batch_execute(statements)))?.is_some())
+        Ok(unless_locked(self.wait(self.client.batch_execute(statements))?)?.is_some())
     }
 
     pub(super) fn rows(&self, query: &str, parameters: &[Parameter]) -> Result<Vec<Row>> {
-        Ok(block_on(self.client.query_typed(query, parameters))?)
+        Ok(self.wait(self.client.query_typed(query, parameters))??)
     }
 
     pub(super) fn rows_unless_locked(
@@ -60,11 +94,33 @@ impl Sql {
         query: &str,
         parameters: &[Parameter],
     ) -> Result<Option<Vec<Row>>> {
-        unless_locked(block_on(self.client.query_typed(query, parameters)))
+        unless_locked(self.wait(self.client.query_typed(query, parameters))?)
     }
 
     pub(super) fn row(&self, query: &str, parameters: &[Parameter]) -> Result<Row> {
         self.rows(query, parameters)?.pop().ok_or_else(|| unexpected("empty result"))
+    }
+}
+
+/// A "TLS handshake" that leaves the socket as `dial` made it, since only through one does the
+/// client library take channel binding.
+struct AsDialled;
+
+impl TlsConnect<Socket> for AsDialled {
+    type Stream = Socket;
+    type Error = Infallible;
+    type Future = Ready<Result<Socket, Infallible>>;
+
+    fn connect(self, socket: Socket) -> Self::Future {
+        ready(Ok(socket))
+    }
+}
+
+impl TlsStream for Socket {
+    fn channel_binding(&self) -> tls::ChannelBinding {
+        self.end_point
+            .clone()
+            .map_or_else(tls::ChannelBinding::none, tls::ChannelBinding::tls_server_end_point)
     }
 }
 

@@ -6,15 +6,16 @@ use bytes::{BufMut, Bytes, BytesMut};
 use postgres_protocol::message::frontend;
 
 use super::errors::{OBJECT_IN_USE, connection_lost};
-use super::wire::{SMALL_FRAME, binary_row, copy_data, take_field};
+use super::frames::{binary_row, copy_data, take_field};
+use super::wire::{SMALL_FRAME, value};
 use super::{Wire, slot};
 use crate::archive::Durable;
 use crate::error::Result;
 use crate::model::{Lsn, Time, quote_identifier, quote_literal};
 
+/// PostgreSQL 14 has version 2, 15 has 3, and 16 has this.
+const NEWEST_PROTOCOL: u32 = 4;
 const STATUS_INTERVAL: Duration = Duration::from_secs(1);
-/// While it skips a large transaction the server answers only once in half its `wal_sender_timeout`.
-const LONGEST_SILENCE: Duration = Duration::from_secs(600);
 /// The walsender makes one `send` for each message, so these take long to add up.
 const PAUSE: Duration = Duration::from_millis(10);
 const PATIENCE: Duration = Duration::from_millis(20);
@@ -80,16 +81,33 @@ pub struct Stream {
     received: Lsn,
     acknowledged: Lsn,
     last_status: Instant,
-    last_heard: Instant,
-    /// How many times in a row the server has demanded a reply, and since when.
-    demands: Option<(u32, Instant)>,
+    silence: Duration,
+    longest_silence: Duration,
 }
 
 impl Stream {
-    /// Starts at `from` or at the slot's position, whichever is later. Waits for the slot if it is in use.
-    pub fn start(mut wire: Wire, slot: &str, publication: &str, from: Lsn) -> Result<Stream> {
-        let options = slot::plugin_options(publication)
-            .map(|(name, value)| format!("{name} {}", quote_literal(&value)));
+    /// Starts at `from` or at the slot's position, whichever is later. Waits for the slot if it is in
+    /// use. With `in_progress`, large transactions come before they commit, so that the server need not spill them.
+    pub fn start(
+        mut wire: Wire,
+        slot: &str,
+        publication: &str,
+        from: Lsn,
+        in_progress: bool,
+    ) -> Result<Stream> {
+        // While it skips a large transaction the server answers only once in half its timeout, and
+        // without one, not at all.
+        let server = wire.query(
+            "select set_config('wal_sender_timeout', '60s', false) where current_setting('wal_sender_timeout') = '0';
+             select setting, current_setting('server_version_num')::int / 10000 from pg_settings where name = 'wal_sender_timeout'",
+        )?;
+        let longest_silence = 2 * Duration::from_millis(value(&server, 0)?).max(2 * STATUS_INTERVAL);
+        let protocol = (value::<u32>(&server, 1)? - 12).min(NEWEST_PROTOCOL);
+        let options = slot::plugin_options(publication, protocol)
+            .into_iter()
+            .chain([("streaming", in_progress.to_string())]);
+        let options: Vec<_> =
+            options.map(|(name, value)| format!("{name} {}", quote_literal(&value))).collect();
         let command = format!(
             "START_REPLICATION SLOT {} LOGICAL {from} ({})",
             quote_identifier(slot),
@@ -105,49 +123,36 @@ impl Stream {
             received: Lsn(0),
             acknowledged: Lsn(0),
             last_status: now,
-            last_heard: now,
-            demands: None,
+            silence: Duration::ZERO,
+            longest_silence,
         })
     }
 
     /// Whatever has arrived, after a short wait if nothing has. With `eager`, silence makes us ask
     /// the server how far it has read.
     pub fn read(&mut self, eager: bool) -> Result<Option<Chunk>> {
+        // Time in which we did not listen is not the server's silence.
+        let listening_since = Instant::now();
         let Some(frames) = self.wire.read_frames(PAUSE, PATIENCE)? else {
             self.wire.finish_copy(Duration::from_secs(1))?;
             return Err(connection_lost("the server ended the stream"));
         };
         if frames.is_empty() {
-            if self.last_heard.elapsed() > LONGEST_SILENCE {
+            self.silence += listening_since.elapsed();
+            if self.silence > self.longest_silence {
                 return Err(connection_lost("the server has gone silent"));
             }
-            if eager { self.send_status() } else { self.keep_alive() }?;
+            if eager { self.send_status(true) } else { self.keep_alive() }?;
             return Ok(None);
         }
-        self.last_heard = Instant::now();
+        self.silence = Duration::ZERO;
         // Only the last frame matters: a server that waits for a reply sends nothing after asking.
-        match copy_data(&frames).last() {
-            Some(body @ [b'k', .., demanded]) => {
-                if let Some(Item::Reached(lsn)) = stream_item(body) {
-                    self.received = self.received.max(lsn);
-                }
-                let (count, since) = self.demands.unwrap_or((0, self.last_heard));
-                self.demands = (*demanded == 1).then_some((count + 1, since)).or(self.demands);
-                if *demanded == 1 { self.send_status() } else { self.keep_alive() }?
-            }
-            _ => {
-                self.demands = None;
-                self.keep_alive()?
-            }
+        let last = copy_data(&frames).last().unwrap_or_default();
+        if let Some(Item::Reached(lsn)) = stream_item(last) {
+            self.received = self.received.max(lsn);
         }
-        self.demands.take_if(|(count, since)| *count < 3 && since.elapsed() > STATUS_INTERVAL);
+        if matches!(last, [b'k', .., 1]) { self.send_status(false) } else { self.keep_alive() }?;
         Ok(Some(Chunk::Stream(frames)))
-    }
-
-    /// For how long the server has been trying to shut down, which it cannot until we have
-    /// acknowledged everything. It shows this by demanding replies without pause.
-    pub fn server_stopping_for(&self) -> Option<Duration> {
-        self.demands.filter(|(count, _)| *count >= 3).map(|(_, since)| since.elapsed())
     }
 
     pub fn acknowledge(&mut self, durable: Durable) -> Result<()> {
@@ -155,15 +160,15 @@ impl Stream {
             return Ok(());
         }
         self.acknowledged = durable.lsn();
-        self.send_status()
+        self.send_status(true)
     }
 
     /// To be called often, even while nothing can be read.
     pub fn keep_alive(&mut self) -> Result<()> {
-        if self.last_status.elapsed() < STATUS_INTERVAL { Ok(()) } else { self.send_status() }
+        if self.last_status.elapsed() < STATUS_INTERVAL { Ok(()) } else { self.send_status(true) }
     }
 
-    fn send_status(&mut self) -> Result<()> {
+    fn send_status(&mut self, ask_for_reply: bool) -> Result<()> {
         self.last_status = Instant::now();
         let mut status = BytesMut::from(&b"r"[..]);
         // Until we have acknowledged something, "written" alone would let a stopping server go
@@ -172,7 +177,7 @@ impl Stream {
             status.put_u64(lsn.0);
         }
         status.put_i64(Time::now().0 - Time::POSTGRES_EPOCH.0);
-        status.put_u8(self.demands.is_none().into());
+        status.put_u8(ask_for_reply.into());
         self.wire.send(|out| frontend::CopyData::new(status).map(|message| message.write(out)))
     }
 

@@ -4,26 +4,22 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures::FutureExt;
-use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::frontend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 
 use super::Source;
-use super::dial::{SESSION_SETTINGS, Socket, dial, in_time};
-use super::errors::{Refusal, connection_lost, password_missing, unexpected};
+use super::dial::{SESSION_SETTINGS, Socket, connect};
+use super::errors::{Refusal, connection_lost, unexpected};
+use super::frames::{HEADER_BYTES, refusal, text_row, whole_frame};
 use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// Above this, what the server pays for each frame is little beside what it pays for the bytes.
 pub(super) const SMALL_FRAME: usize = 16 << 10;
-const HEADER_BYTES: usize = 5;
-/// Postgres cannot build a longer message.
-const LONGEST_FRAME: usize = 1 << 30;
 /// `COPY` sends 8 kB at a time, and can fill the socket's buffers within a few of these.
 const COPY_PAUSE: Duration = Duration::from_millis(1);
 /// How often a long wait looks up to see whether it should end.
@@ -40,8 +36,8 @@ pub struct Wire {
     pub(super) pid: i32,
 }
 
-struct Link {
-    socket: Box<dyn Socket>,
+pub(super) struct Link {
+    pub socket: Socket,
     incoming: BytesMut,
 }
 
@@ -56,8 +52,8 @@ impl Wire {
 
     fn connect(source: &Source, replication: &str) -> Result<Wire> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let (link, pid) = runtime.block_on(in_time(source, async {
-            let mut link = Link { socket: dial(source).await?, incoming: BytesMut::new() };
+        let (link, pid) = runtime.block_on(connect(source, async |socket| {
+            let mut link = Link { socket, incoming: BytesMut::new() };
             let pid = link.log_in(source, replication).await?;
             Ok((link, pid))
         }))?;
@@ -176,7 +172,7 @@ impl Drop for Wire {
 }
 
 impl Link {
-    async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
+    pub async fn send(&mut self, write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>) -> Result<()> {
         let mut out = BytesMut::new();
         write(&mut out).map_err(Error::settings)?;
         self.socket.write_all(&out).await.map_err(connection_lost)?;
@@ -198,7 +194,7 @@ impl Link {
         Ok(())
     }
 
-    async fn frame(&mut self) -> Result<(u8, Bytes)> {
+    pub async fn frame(&mut self) -> Result<(u8, Bytes)> {
         loop {
             if let Some(length) = whole_frame(&self.incoming)? {
                 let frame = self.incoming.split_to(length).freeze();
@@ -220,120 +216,6 @@ impl Link {
                 (Err(lost), _) => return Err(results.err().map_or(lost, Error::from)),
             }
         }
-    }
-
-    /// Returns the backend's process id.
-    async fn log_in(&mut self, source: &Source, replication: &str) -> Result<i32> {
-        let parameters = [
-            ("user", &*source.user),
-            ("database", &source.database),
-            ("application_name", &source.application_name),
-            ("options", &source.options),
-            ("replication", replication),
-            ("client_encoding", "UTF8"),
-        ];
-        self.send(|out| frontend::startup_message(parameters, out)).await?;
-        let mut pid = 0;
-        loop {
-            match self.frame().await? {
-                (b'R', request) => self.authenticate(source, request).await?,
-                (b'K', mut key) => pid = key.try_get_i32().unwrap_or_default(),
-                (b'E', body) => return Err(refusal(&body).into()),
-                (b'Z', _) => return Ok(pid),
-                _ => {}
-            }
-        }
-    }
-
-    async fn authenticate(&mut self, source: &Source, mut request: Bytes) -> Result<()> {
-        let password = || source.password.as_deref().map(str::as_bytes).ok_or_else(password_missing);
-        match (request.try_get_u32(), request.first_chunk()) {
-            (Ok(0), _) => Ok(()),
-            (Ok(3), _) => {
-                let password = password()?;
-                self.send(|out| frontend::password_message(password, out)).await
-            }
-            (Ok(5), Some(salt)) => {
-                let hash = md5_hash(source.user.as_bytes(), password()?, *salt);
-                self.send(|out| frontend::password_message(hash.as_bytes(), out)).await
-            }
-            (Ok(10), _) => {
-                let mut scram = ScramSha256::new(password()?, ChannelBinding::unsupported());
-                self.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?;
-                scram.update(&self.scram_step().await?).map_err(connection_lost)?;
-                self.send(|out| frontend::sasl_response(scram.message(), out)).await?;
-                scram.finish(&self.scram_step().await?).map_err(connection_lost)
-            }
-            _ => Err(Error::settings(
-                "the source wants a kind of log-in that walden lacks; allow scram-sha-256 in pg_hba.conf",
-            )),
-        }
-    }
-
-    async fn scram_step(&mut self) -> Result<Bytes> {
-        match self.frame().await? {
-            (b'R', body) if body.len() >= 4 => Ok(body.slice(4..)),
-            (b'E', body) => Err(refusal(&body).into()),
-            _ => Err(unexpected("message during log-in")),
-        }
-    }
-}
-
-/// The length of the frame that `bytes` starts with, once all of it is there.
-#[inline]
-fn whole_frame(bytes: &[u8]) -> Result<Option<usize>> {
-    let Some([_, length @ ..]) = bytes.first_chunk::<HEADER_BYTES>() else { return Ok(None) };
-    match u32::from_be_bytes(*length) as usize + 1 {
-        length @ HEADER_BYTES..=LONGEST_FRAME => Ok((length <= bytes.len()).then_some(length)),
-        _ => Err(unexpected("message length")),
-    }
-}
-
-/// The bodies of the `COPY` data frames in what [`Wire::read_frames`] gave.
-pub(super) fn copy_data(mut frames: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        loop {
-            let frame = frames.split_off(..whole_frame(frames).ok()??)?;
-            if frame[0] == b'd' {
-                return Some(&frame[HEADER_BYTES..]);
-            }
-        }
-    })
-}
-
-/// The fields of a row of binary `COPY`, each still led by its length. None for the trailer.
-#[inline]
-pub(super) fn binary_row(body: &[u8]) -> Option<&[u8]> {
-    // The first row shares its frame with the header.
-    let (count, fields) =
-        body.strip_prefix(b"PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0").unwrap_or(body).split_first_chunk()?;
-    (i16::from_be_bytes(*count) >= 0).then_some(fields)
-}
-
-/// Takes the next of [`binary_row`]'s fields. The inner None is SQL's NULL.
-#[inline]
-pub(super) fn take_field<'a>(fields: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
-    match usize::try_from(i32::from_be_bytes(fields.split_off(..4)?.try_into().ok()?)) {
-        Ok(length) => fields.split_off(..length).map(Some),
-        Err(_) => Some(None),
-    }
-}
-
-fn text_row(body: Bytes) -> Option<Vec<Option<String>>> {
-    let (count, mut fields) = body.split_first_chunk()?;
-    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-    (0..u16::from_be_bytes(*count)).map(|_| Some(take_field(&mut fields)?.map(text))).collect()
-}
-
-fn refusal(body: &[u8]) -> Refusal {
-    let field = |tag: &[u8]| {
-        let text = body.split(|byte| *byte == 0).find_map(|field| field.strip_prefix(tag))?;
-        Some(String::from_utf8_lossy(text).into_owned())
-    };
-    Refusal {
-        code: field(b"C").unwrap_or_default(),
-        message: field(b"M").unwrap_or_default(),
-        detail: field(b"D"),
     }
 }
 

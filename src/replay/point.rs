@@ -51,12 +51,23 @@ impl Moment {
         let position = match point {
             Point::Latest => latest,
             Point::Position(position) => position,
-            Point::Lsn(lsn) if start.position.epoch == end.position.epoch => end.position.at(lsn),
             Point::Lsn(lsn) => {
-                let (first, last) = (start.position, end.position);
-                return Err(Error::settings(format_args!(
-                    "{lsn} is ambiguous, as the archive reaches from {first} to {last}; put the epoch in front"
-                )));
+                let epochs = &archive.state().epochs;
+                let holding: Vec<_> = epochs
+                    .iter()
+                    .filter(|(first, last)| epochs.len() == 1 || (first.lsn..=last.lsn).contains(&lsn))
+                    .collect();
+                let [(first, _)] = holding[..] else {
+                    let fault =
+                        if holding.is_empty() { "in no epoch" } else { "ambiguous; put its epoch in front" };
+                    let ranges: Vec<_> =
+                        epochs.iter().map(|(first, last)| format!("from {first} to {last}")).collect();
+                    return Err(Error::settings(format_args!(
+                        "{lsn} is {fault}: the archive reaches {}",
+                        ranges.join(", and ")
+                    )));
+                };
+                first.at(lsn)
             }
             Point::Seq(seq) if seq > end.last_seq => {
                 return Err(outside("past the end of", &"seq:0", &Point::Seq(end.last_seq)));

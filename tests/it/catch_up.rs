@@ -38,7 +38,7 @@ fn windows_and_stream_give_the_same_rows_across_hundreds_of_boundaries_and_kills
             history.step();
             add_bulk(&postgres, random.usize(..12), random.u32(1..60));
             if step % 5 == 0 {
-                postgres.run("select pg_log_standby_snapshot()");
+                postgres.run("checkpoint");
             }
         }
         history.commit_open_transactions();
@@ -82,7 +82,7 @@ fn after_a_backlog_the_slot_pins_no_wal() {
     for workers in ["2", "0"] {
         for _ in 0..4 {
             add_bulk(&postgres, 10, 1000);
-            postgres.run("select pg_log_standby_snapshot()");
+            postgres.run("checkpoint");
         }
         let log = walden.once(&["--catch-up-workers", workers]);
         assert!(
@@ -124,7 +124,7 @@ fn without_a_spare_slot_or_after_an_error_the_stream_takes_over() {
 }
 
 #[test]
-fn a_failover_slot_is_not_read_past_its_standbys() {
+fn a_failover_slot_is_not_read_past_its_standbys_since_17() {
     let (postgres, walden) = database(&format!("{BULK}; create publication p for table bulk"));
     postgres.each(&[
         "select pg_create_logical_replication_slot('guarded', 'pgoutput', failover => true)",

@@ -1,11 +1,9 @@
 //! Exactly once, whatever happens to the writer.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use serde_json::Value;
 
 use crate::harness::*;
 
@@ -151,39 +149,4 @@ fn a_slot_that_is_behind_the_archive_repeats_nothing() {
     ]);
     walden.once(&[]);
     assert_eq!(pick(&walden.changes(&["--table", "t"]), &["_seq", "id"]), ["1 1", "3 2", "5 3", "7 4"]);
-}
-
-#[test]
-fn a_slot_that_was_advanced_or_dropped_is_a_hole() {
-    let (postgres, walden) = archived("create table t (id int primary key)", &[]);
-    postgres.each(&[
-        "insert into t values (1)",
-        "select pg_replication_slot_advance('walden', pg_current_wal_lsn())",
-    ]);
-    let before: Vec<Value> = walden.manifests();
-    walden.fails(3, &["run"], &["past the archive's end"]);
-    postgres.run("select pg_drop_replication_slot('walden')");
-    walden.fails(3, &["run"], &["slot walden has been dropped"]);
-    assert_eq!(walden.manifests(), before);
-}
-
-#[test]
-fn a_server_restored_from_a_disk_image_is_noticed() {
-    let (postgres, walden) = archived("create table t (id int primary key)", &[]);
-    let in_folder = |script: &str| {
-        postgres.stop("fast");
-        succeed(Command::new("sh").args(["-c", script]).current_dir(postgres.data().join("..")));
-        postgres.start_again(&[]);
-    };
-    in_folder("cp -a data image");
-    postgres.run("insert into t select generate_series(1, 5000)");
-    walden.once(&[]);
-    in_folder("rm -r data && mv image data");
-    walden.fails(3, &["run"], &["WAL ends before the archive does"]);
-    postgres.each(&["insert into t values (-1)", "insert into t select generate_series(10001, 30000)"]);
-    let slot = postgres.confirmed();
-    for _ in 0..2 {
-        walden.fails(3, &["run"], &["are not those that were archived"]);
-    }
-    assert_eq!((walden.changes(&[]).len(), postgres.confirmed()), (5000, slot));
 }

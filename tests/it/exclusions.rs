@@ -50,7 +50,7 @@ fn a_column_through_renames_defaults_and_detached_partitions() {
         walden.once(&[]);
         assert_no_secret(&walden);
     }
-    assert_eq!(walden.export("t", "latest"), postgres.table("(select id from t)"));
+    assert_eq!(walden.export("t", "latest"), postgres.table("(select id from t) chosen"));
 }
 
 #[test]

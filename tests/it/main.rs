@@ -4,17 +4,25 @@
 mod harness;
 
 mod catch_up;
+mod connections;
 mod crashes;
 mod exclusions;
+mod failover;
 mod format;
+mod holes;
+mod large_transactions;
 mod model;
+mod outages;
 mod points;
 mod readers;
 mod refusals;
 mod replay;
 mod schema_changes;
 mod settings;
+mod simulation;
 mod snapshots;
+mod soak;
+mod stores;
 mod stream;
 mod structure;
 mod values;

@@ -115,7 +115,7 @@ fn each_missing_privilege_is_named_until_its_remedy_is_applied() {
 }
 
 #[test]
-fn tables_without_a_usable_key() {
+fn tables_without_a_usable_key_since_18() {
     let (postgres, walden) = database(
         "create table keyed (id int primary key); create table events (v int); create table later (id int primary key deferrable);
          create table computed (v int, w int generated always as (v + 1) virtual)",

@@ -265,13 +265,13 @@ fn a_table_that_was_unlogged_for_a_while_is_a_hole() {
 }
 
 #[test]
-fn stored_generated_columns_are_archived_and_virtual_ones_are_not() {
+fn stored_generated_columns_are_archived_and_virtual_ones_are_not_since_18() {
     let schema = "create table t (a int, id int generated always as (a + 1) stored primary key, v int generated always as (a) virtual);
                   insert into t values (1)";
     let (postgres, walden) = archived(schema, &[]);
     postgres.run("insert into t values (5); update t set a = a * 10");
     walden.once(&[]);
-    assert_eq!(walden.export("t", "latest"), postgres.table("(select a, id from t)"));
+    assert_eq!(walden.export("t", "latest"), postgres.table("(select a, id from t) chosen"));
 }
 
 #[test]
@@ -287,4 +287,23 @@ fn sequence_values_are_recorded() {
         .collect();
     values.sort();
     assert_eq!(values, [r#""alone" null 100"#, r#""t_id_seq" 1 7"#]);
+}
+
+#[test]
+fn a_generated_key_that_the_server_does_not_publish_is_no_key() {
+    let (postgres, walden) = database(
+        "create table t (a int, id int generated always as (a + 1) stored primary key); insert into t values (1)",
+    );
+    let published = major_version() >= 18;
+    assert_eq!(
+        walden.outcome(&["run", "--once"]).2.contains("has a generated column in its key"),
+        !published
+    );
+    walden.once(&["--keyless", "full"]);
+    postgres.run("insert into t values (5); update t set a = a * 10");
+    walden.once(&[]);
+    assert_eq!(
+        walden.export("t", "latest"),
+        postgres.table(if published { "t" } else { "(select a from t) chosen" })
+    );
 }

@@ -76,7 +76,7 @@ fn is_copying_slow(postgres: &Postgres) -> bool {
 }
 
 #[test]
-fn a_crash_keeps_the_finished_tables_and_doubles_nothing() {
+fn a_crash_keeps_the_finished_tables_and_doubles_nothing_since_15() {
     let (postgres, walden) = with_a_slow_table();
     let holder = postgres.session();
     // Takes effect at the snapshot's next attempt, so that `slow` cannot finish before the kill.
@@ -97,7 +97,7 @@ fn a_crash_keeps_the_finished_tables_and_doubles_nothing() {
 }
 
 #[test]
-fn our_locks_yield_to_the_applications_ddl() {
+fn our_locks_yield_to_the_applications_ddl_since_15() {
     for ddl in [
         "alter table slow add note text default 'n'",
         "truncate slow; insert into slow values (-1)",
@@ -172,7 +172,7 @@ fn without_snapshots_state_is_unknown_until_one_is_asked_for() {
 }
 
 #[test]
-fn snapshots_match_the_publications_columns_and_filters() {
+fn snapshots_match_the_publications_columns_and_filters_since_15() {
     let schema = format!(
         "create table narrow (id int primary key, shown text, hidden text); insert into narrow values (1, 'a', 'secret');
          create table whole (id int primary key, big text); alter table whole replica identity full; create table keyed (like whole including all);
@@ -183,7 +183,7 @@ fn snapshots_match_the_publications_columns_and_filters() {
     postgres.run("insert into narrow values (2, 'b', 'secret'); update whole set id = 22 - id; update keyed set id = 22 - id");
     let after = postgres.now();
     walden.once(&[]);
-    assert_eq!(walden.export("narrow", "latest"), postgres.table("(select id, shown from narrow)"));
+    assert_eq!(walden.export("narrow", "latest"), postgres.table("(select id, shown from narrow) chosen"));
     assert_eq!(walden.export("whole", &after), postgres.table("whole where id > 10"));
     // The row came in with nothing to take its large value from.
     walden.assert_unknown("keyed", &after, "filters need REPLICA IDENTITY FULL");
@@ -224,7 +224,7 @@ fn once_gives_up_on_a_table_that_it_may_not_read() {
 }
 
 #[test]
-fn a_snapshot_holds_no_lock_on_the_catalog_and_leaves_no_slot_when_killed() {
+fn a_snapshot_holds_no_lock_on_the_catalog_and_leaves_no_slot_when_killed_since_15() {
     let (postgres, walden) = with_a_slow_table();
     let run = walden.spawn(&["run"]);
     eventually("the copy has begun", || is_copying_slow(&postgres));

@@ -1,9 +1,6 @@
 //! What `run` archives, and when it lets the slot follow.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
-
-use serde_json::json;
 
 use crate::harness::*;
 
@@ -154,12 +151,12 @@ fn choices_are_recorded_and_outlive_their_flags() {
         pick(&changes, &["_table", "balance", "_old"]),
         [r#""public.users" "2.50" {"id":1,"balance":"1"}"#]
     );
-    assert_eq!(walden.export("users", "latest"), postgres.table("(select id, balance from users)"));
+    assert_eq!(walden.export("users", "latest"), postgres.table("(select id, balance from users) chosen"));
     assert_eq!(postgres.value("select string_agg(tablename, ',') from pg_publication_tables"), "users");
 
     walden.once(&["--table", "audit.log", "--column-type", "users.balance=decimal(6,1)"]);
     walden.assert_equals_source(&postgres, &["audit.log"]);
-    assert_eq!(walden.export("users", "latest"), postgres.table("(select id, balance from users)"));
+    assert_eq!(walden.export("users", "latest"), postgres.table("(select id, balance from users) chosen"));
     walden.once(&["--exclude", "users"]);
     assert_eq!(postgres.value("select string_agg(tablename, ',') from pg_publication_tables"), "log");
 }
@@ -254,60 +251,6 @@ fn odd_names_stay_names() {
 }
 
 #[test]
-fn passwords_work_by_scram_and_md5_and_reach_no_file() {
-    for method in ["scram-sha-256", "md5"] {
-        let (postgres, walden) = database("create table t (id int primary key)");
-        postgres.run(&format!(
-            "set password_encryption = '{method}'; create role app login superuser password 'p@ss:/w rd'"
-        ));
-        std::fs::write(postgres.data().join("pg_hba.conf"), format!("host all all 127.0.0.1/32 {method}\n"))
-            .unwrap();
-        postgres.run("select pg_reload_conf()");
-        let source = |credentials| postgres.url_for(credentials, "postgres");
-        eventually("a password is needed", || {
-            walden
-                .outcome(&["run", "--once", "--slot", "?", "--source", &source("app")])
-                .2
-                .contains("wants a password")
-        });
-        let log = walden.once(&["--verbose", "--source", &source("app:p%40ss%3A%2Fw%20rd")]);
-        postgres.run("insert into t values (1)");
-        let walden = walden.with("WALDEN_SOURCE", &source("app")).with("PGPASSWORD", "p@ss:/w rd");
-        walden.once(&[]);
-        assert_eq!(walden.changes(&[]).len(), 1);
-        assert!(!(log + &json!(walden.manifests()).to_string()).contains("p@ss"));
-    }
-}
-
-#[test]
-fn tls_is_checked_as_sslmode_says() {
-    let (postgres, walden) = database("create table t (id int primary key)");
-    let source = |options: &str| format!("{}?{options}", postgres.url());
-    walden.fails(2, &["run", "--once", "--source", &source("sslmode=require")], &["has no TLS"]);
-    postgres.stop("fast");
-    let make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=authority -keyout ca.key -out ca.crt &&
-                openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=stranger -keyout other.key -out other.crt &&
-                openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=db -keyout server.key -out server.crt -CA ca.crt -CAkey ca.key \
-                    -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1 &&
-                echo 'hostssl all all 127.0.0.1/32 trust' > pg_hba.conf";
-    succeed(Command::new("sh").args(["-c", make]).current_dir(postgres.data()));
-    postgres.start_again(&["ssl=on"]);
-    let trusting = |mode: &str, file: &str| {
-        source(&format!("sslmode={mode}&sslrootcert={}", postgres.data().join(file).display()))
-    };
-    walden.once(&[]);
-    walden.once(&["--source", &trusting("verify-full", "ca.crt")]);
-    walden.fails(
-        2,
-        &["run", "--once", "--source", &trusting("verify-ca", "other.crt")],
-        &["TLS with", "UnknownIssuer"],
-    );
-    let by_name = trusting("verify-full", "ca.crt").replace("127.0.0.1", "localhost");
-    walden.fails(2, &["run", "--once", "--source", &by_name], &["not valid for name"]);
-    walden.fails(2, &["run", "--once", "--source", &source("sslmode=disable")], &["pg_hba.conf"]);
-}
-
-#[test]
 fn once_includes_asynchronous_commits() {
     let (postgres, walden) = archived("create table t (id int primary key)", &[]);
     postgres.each(&[
@@ -348,47 +291,4 @@ fn the_slot_follows_an_idle_archive() {
     assert!(started.elapsed() < Duration::from_secs(30), "{:?}", started.elapsed());
     assert!(postgres.confirmed() <= walden.end().lsn);
     run.terminate();
-}
-
-/// Waits until the server has sent a row that walden will not commit for an hour.
-fn with_a_buffered_row() -> (Postgres, Walden, Process) {
-    let (postgres, walden) = archived("create table t (id int primary key)", &[]);
-    let run = walden.start(&["--flush-interval", "1h"]);
-    postgres.run("insert into t values (1)");
-    let written = postgres.value("select pg_current_wal_lsn()");
-    eventually("walden has the row", || {
-        postgres.value(&format!("select bool_or(write_lsn >= '{written}') from pg_stat_replication")) == "t"
-    });
-    assert!(walden.changes(&["--allow-holes"]).is_empty() && postgres.confirmed() < written.parse().unwrap());
-    (postgres, walden, run)
-}
-
-#[test]
-fn sigterm_commits_what_has_arrived() {
-    let (postgres, walden, run) = with_a_buffered_row();
-    run.terminate();
-    assert_eq!(walden.changes(&[]).len(), 1);
-    assert_eq!(postgres.confirmed(), walden.end().lsn);
-}
-
-#[test]
-fn a_server_shutdown_is_not_held_up_and_loses_nothing() {
-    let (postgres, walden, run) = with_a_buffered_row();
-    for rows in 1..=2 {
-        let started = Instant::now();
-        postgres.stop("fast");
-        assert!(started.elapsed() < Duration::from_secs(10));
-        eventually("the row is committed", || walden.changes(&["--allow-holes"]).len() == rows);
-        postgres.start_again(&[]);
-        // The second time walden has acknowledged something, and the server waits for the rest.
-        walden.ok(&["snapshot"]);
-        eventually("walden is back", || {
-            postgres.value("select count(*) from pg_stat_replication where flush_lsn is not null") == "1"
-                || walden.outcome(&["snapshot"]).0.is_none()
-        });
-        postgres.run(&format!("insert into t values ({})", rows + 1));
-    }
-    drop(run);
-    walden.once(&[]);
-    assert_eq!(pick(&walden.changes(&[]), &["_seq", "id"]), ["1 1", "2 2", "3 3"]);
 }

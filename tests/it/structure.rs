@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use crate::harness::files_under;
+
 /// From the top. Modules in one layer do not import each other.
 const LAYERS: &[&[&str]] = &[
     &["cli"],
@@ -20,10 +22,7 @@ const OWNED: &[(&str, &str)] =
     &[("tokio_postgres", "postgres"), ("postgres_protocol", "postgres"), ("object_store", "archive")];
 
 fn source_of(path: &Path) -> String {
-    match std::fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| source_of(&entry.unwrap().path())).collect(),
-        Err(_) => std::fs::read_to_string(path).unwrap(),
-    }
+    files_under(path).iter().map(|file| std::fs::read_to_string(file).unwrap()).collect()
 }
 
 #[test]

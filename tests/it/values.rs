@@ -1,12 +1,14 @@
 //! Postgres judges the values: what comes back from the archive must be what it prints.
 
+use std::sync::LazyLock;
+
 use futures::SinkExt;
 use walden::runtime::block_on;
 
 use crate::harness::*;
 
 const TYPES: &str = r#"
-    create extension vector; create extension hstore; create extension citext;
+    create extension hstore; create extension citext;
     create type mood as enum ('sad', 'very, "odd"', 'NULL', '');
     create type pair as (a int, b text);
     create domain price as numeric(8, 3); create domain cheap as price; create domain digits as int[];
@@ -19,9 +21,11 @@ const TYPES: &str = r#"
     create function number(whole int, places int) returns numeric language sql as $$
         select round(((random() - 0.5) * 2)::numeric * 10::numeric ^ pick(whole + 1) + random()::numeric ^ 3 / 1e9, pick(places + 1)) $$"#;
 
+type Case = (&'static str, &'static str, &'static str, &'static str);
+
 /// A type, what DuckDB calls its column, an expression for a random value, and edge cases apart by `|`.
 #[rustfmt::skip]
-const CASES: &[(&str, &str, &str, &str)] = &[
+const ALL_CASES: &[Case] = &[
     ("bool", "BOOLEAN", "random() < 0.5", "t|f"),
     ("int2", "SMALLINT", "pick(65536) - 32768", "-32768|32767|0"),
     ("int4", "INTEGER", "(random() - 0.5) * 4e9", "-2147483648|2147483647"),
@@ -44,7 +48,8 @@ const CASES: &[(&str, &str, &str, &str)] = &[
     ("timestamptz", "TIMESTAMP WITH TIME ZONE", "timestamptz '2000-01-01' + (random() - 0.1) * 10 ^ pick(13) * interval '1s'", "infinity|-infinity|0001-01-01 00:00+05|2027-03-28 02:30 Europe/Berlin|9999-12-31 23:00-05|0001-02-29 BC"),
     ("time", "VARCHAR", "time '0:00' + random() * interval '24h'", "24:00|00:00"),
     ("timetz", "VARCHAR", "time '0:00' + random() * interval '24h'", "24:00+15:59|00:00-01:02:03"),
-    ("interval", "VARCHAR", "make_interval(pick(9) - 4, pick(9), 0, pick(99) - 50, 0, 0, random() * 1e5)", "infinity|0|-178000000 years"),
+    ("interval", "VARCHAR", "make_interval(pick(9) - 4, pick(9), 0, pick(99) - 50, 0, 0, random() * 1e5)", "0|-178000000 years"),
+    ("interval(6)", "VARCHAR", "'0'", "infinity|-infinity"),
     ("bytea", "BLOB", "bits(pick(17))", r"\x|\x00|\x5c78"),
     ("text", "VARCHAR", "words()", r"|\.|\x41|NULL|\N"),
     ("varchar(40)", "VARCHAR", "words()", "| "),
@@ -107,11 +112,22 @@ const CASES: &[(&str, &str, &str, &str)] = &[
     ("digits[]", "VARCHAR[]", "array[array[pick(9), 1]::digits]", r#"{"{}"}"#),
 ];
 
+/// Those that the server at hand has. pgvector is installed only beside the newest.
+static CASES: LazyLock<Vec<Case>> = LazyLock::new(|| {
+    let later = [("numeric(5,-2)", 15), ("numeric(2,5)", 15), ("interval(6)", 17), ("vector(3)", 18)];
+    let absent: Vec<_> =
+        later.into_iter().filter(|(_, since)| major_version() < *since).map(|(name, _)| name).collect();
+    ALL_CASES.iter().filter(|case| !absent.contains(&case.0)).copied().collect()
+});
+
 /// A table `t` with a column for each case. It is empty at the first run, so that no sample sizes a decimal.
 fn every_type() -> (Postgres, Walden) {
+    let vector = if major_version() >= 18 { "create extension vector;" } else { "" };
     let columns: Vec<_> = CASES.iter().enumerate().map(|(at, case)| format!("c{at} {}", case.0)).collect();
-    let (postgres, walden) =
-        database(&format!("{TYPES}; create table t (id serial primary key, {})", columns.join(", ")));
+    let (postgres, walden) = database(&format!(
+        "{vector} {TYPES}; create table t (id serial primary key, {})",
+        columns.join(", ")
+    ));
     postgres.run(
         "alter database postgres set datestyle = 'German'; alter database postgres set timezone = 'Asia/Kathmandu';
          alter database postgres set intervalstyle = 'sql_standard'; alter role postgres set extra_float_digits = -3;
@@ -177,7 +193,7 @@ fn every_type_comes_back_as_postgres_prints_it() {
     session.run("create temp table restored (like t)");
     block_on(async {
         let mut sink =
-            Box::pin(session.0.copy_in("copy restored from stdin (format csv, header match)").await.unwrap());
+            Box::pin(session.0.copy_in("copy restored from stdin (format csv, header)").await.unwrap());
         sink.send(bytes::Bytes::from(walden.ok(&["export", "--table", "t", "--output", "-"]))).await.unwrap();
         sink.as_mut().finish().await.unwrap();
     });

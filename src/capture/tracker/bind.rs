@@ -84,7 +84,14 @@ impl Tracker {
             flagged.clone()
         };
         // A partition's messages do not name its root.
-        let root_name = || table.schemas.last().map(|it| &it.name).or(facts.map(|facts| &facts.table_name));
+        let root_name = || {
+            table
+                .schemas
+                .last()
+                .filter(|it| it.since >= self.began)
+                .map(|it| &it.name)
+                .or(facts.map(|facts| &facts.table_name))
+        };
         let shape = Shape {
             name: root_name().filter(|_| table.partitioned).unwrap_or(&message.name).clone(),
             key: facts.filter(|_| table.partitioned).map_or(key.clone(), |facts| facts.table_key.clone()),

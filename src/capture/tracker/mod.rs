@@ -16,10 +16,12 @@ use tracing::warn;
 
 pub(super) use bind::Binding;
 
+use super::continuity::hole;
 use super::publish;
+use crate::archive::Archive;
 use crate::columns::TypeInfo;
 use crate::error::{Error, Result};
-use crate::manifest::{Capture, Facts, Hole, HoleKind, Leaf, LeafId, Progress, Table, TableId, Tables};
+use crate::manifest::{Capture, Facts, Hole, HoleKind, Leaf, LeafId, Table, TableId, Tables};
 use crate::model::{Lsn, PgType, Position, TableName};
 use crate::postgres::catalog::Reading;
 use crate::postgres::{Sql, types};
@@ -30,6 +32,8 @@ pub(super) struct Tracker {
     pub sql: Sql,
     pub capture: Capture,
     pub tables: Tables,
+    /// Where this epoch starts.
+    began: Position,
     /// How far all leaves are verified, but for those that say otherwise.
     pub verified: Position,
     /// Goes up whenever a Relation message may have come to mean something else.
@@ -61,41 +65,60 @@ struct Sighting {
 }
 
 impl Tracker {
-    /// `reading` was taken after the slot was made, for the leaves that [`wanted`] chooses.
-    pub fn new(
+    fn new(
         sql: Sql,
         capture: Capture,
         tables: Tables,
-        progress: Progress,
+        began: Position,
+        verified: Position,
         reading: Reading,
-        may_publish: bool,
-    ) -> Result<Tracker> {
-        let mut tracker = Tracker {
-            live: live_leaves(&tables),
+    ) -> Tracker {
+        let (pending, assumed, types, announced_types, reported) = Default::default();
+        let (live, generation, next_pending) = (live_leaves(&tables), 0, None);
+        Tracker {
             sql,
             capture,
             tables,
-            verified: progress.verified,
-            generation: 0,
-            next_pending: None,
+            began,
+            verified,
+            generation,
+            next_pending,
             reading,
-            pending: HashMap::new(),
-            assumed: HashMap::new(),
-            types: HashMap::new(),
-            announced_types: HashMap::new(),
-            reported: HashSet::new(),
-        };
-        if tracker.tables.is_empty() {
-            tracker.tables.insert(TableId::MESSAGES, Table::messages(progress.position));
-            tracker.observe(progress.position, true);
-        } else {
-            // Rows that were committed without a check after them were taken at their word too.
-            for (oid, place) in &tracker.live {
-                let verified = tracker.leaf(*place).verified.unwrap_or(progress.verified);
-                tracker.assumed.extend((verified < progress.position).then(|| (*oid, verified.just_after())));
-            }
-            tracker.consider_reading(progress.position, may_publish)?;
+            live,
+            pending,
+            assumed,
+            types,
+            announced_types,
+            reported,
         }
+    }
+
+    /// At the start of an epoch, where no leaf is live. `reading` was taken after the slot was made.
+    pub fn begin(
+        sql: Sql,
+        capture: Capture,
+        mut tables: Tables,
+        position: Position,
+        reading: Reading,
+    ) -> Tracker {
+        tables.entry(TableId::MESSAGES).or_insert_with(|| Table::messages(position));
+        let mut tracker = Tracker::new(sql, capture, tables, position, position, reading);
+        tracker.observe(position, true);
+        tracker
+    }
+
+    /// `reading` is of the leaves that [`wanted`] chooses.
+    pub fn resume(sql: Sql, archive: &Archive, reading: Reading, may_publish: bool) -> Result<Tracker> {
+        let (state, (start, end)) = (archive.state(), archive.extent()?);
+        let began = state.epochs.last().map_or(start.position, |(first, _)| *first);
+        let capture = state.capture.clone().expect("recorded by the claim");
+        let mut tracker = Tracker::new(sql, capture, state.tables.clone(), began, end.verified, reading);
+        // Rows that were committed without a check after them were taken at their word too.
+        for (oid, place) in &tracker.live {
+            let verified = tracker.leaf(*place).verified.unwrap_or(end.verified);
+            tracker.assumed.extend((verified < end.position).then(|| (*oid, verified.just_after())));
+        }
+        tracker.consider_reading(end.position, may_publish)?;
         Ok(tracker)
     }
 
@@ -118,8 +141,9 @@ impl Tracker {
 
     fn consider_reading(&mut self, position: Position, publish: bool) -> Result<()> {
         require_publication(&self.reading, &self.capture)?;
-        if publish && self.capture.owns_publication {
+        if publish && self.capture.owns_publication && !self.sql.is_standby {
             let plan = publish::plan(&self.reading, &self.capture, self.sql.major_version());
+            self.capture.full_identities.extend(plan.full_identities(&self.reading));
             if publish::apply_what_is_free(&self.sql, &self.reading, &self.capture, &plan) {
                 self.read_catalog()?;
             }
@@ -234,9 +258,7 @@ pub(super) fn require_publication(reading: &Reading, capture: &Capture) -> Resul
     let publishes_partitions =
         || reading.leaves().any(|(leaf, facts)| !facts.routes.is_empty() && leaf.root() != leaf.oid);
     match &reading.publication {
-        None => Err(Error::needs_person(format_args!(
-            "publication {name} has been dropped, so changes since are lost to this archive; start a new one"
-        ))),
+        None => Err(hole(format_args!("publication {name} has been dropped"))),
         Some(publication) if publication.via_root && publishes_partitions() => {
             Err(Error::settings(format_args!(
                 "publication {name} has publish_via_partition_root, which hides the truncation of a partition; \

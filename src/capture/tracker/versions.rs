@@ -67,9 +67,20 @@ impl Tracker {
             let info = self.type_info(seen.pg_type)?;
             let chosen = names.iter().find_map(|(table, column)| self.capture.chosen_kind(table, column));
             let chosen = chosen.and_then(|kind| info.chosen_storage(kind));
-            let earlier = self.tables[&place.0].schemas.iter().rev().flat_map(|schema| &schema.columns);
+            // Another epoch may be another copy of the database, where only the names are the same.
+            let versions = &self.tables[&place.0].schemas;
+            let (older, current) =
+                versions.split_at(versions.partition_point(|schema| schema.since < self.began));
+            let by_number = current
+                .iter()
+                .rev()
+                .flat_map(|schema| &schema.columns)
+                .filter(|old| old.number == seen.number);
+            let by_name =
+                older.last().filter(|_| current.is_empty()).into_iter().flat_map(|schema| &schema.columns);
+            let by_name = by_name.filter(|old| old.name == seen.name && old.type_name == info.name);
             let mut earlier =
-                earlier.filter(|old| old.number == seen.number && same_text_type(old.pg_type, seen.pg_type));
+                by_number.filter(|old| same_text_type(old.pg_type, seen.pg_type)).chain(by_name);
             let (id, field, storage) = match earlier
                 .find(|old| chosen.is_none_or(|storage| storage == old.storage))
             {
@@ -99,9 +110,9 @@ impl Tracker {
             key.clear();
         }
         let schemas = &self.tables[&place.0].schemas;
-        if let Some(current) =
-            schemas.last().filter(|it| (&it.name, &it.columns, &it.key) == (&shape.name, &columns, &key))
-        {
+        if let Some(current) = schemas.last().filter(|it| {
+            it.since >= self.began && (&it.name, &it.columns, &it.key) == (&shape.name, &columns, &key)
+        }) {
             return Ok(current.version);
         }
         // A change shows the columns that its table had just before its commit, not after: DDL may
@@ -112,7 +123,8 @@ impl Tracker {
             last_change.map(Position::just_before).max(Some(unchanged_through)).min(Some(at.just_before()));
         let (version, since) =
             (schemas.len() as u32, schemas.last().map_or(at, |current| current.since.max(at)));
-        let previous_until = seen_through.filter(|_| version > 0);
+        let previous_until =
+            seen_through.filter(|_| schemas.last().is_some_and(|current| current.since >= self.began));
         self.add_version(place.0, Schema { version, since, previous_until, name: shape.name, columns, key });
         Ok(version)
     }
@@ -185,8 +197,8 @@ impl Tracker {
 
     /// Whether it is a plain table that has appeared since the first start, and since the stream's position.
     pub(super) fn may_have_been_a_partition(&self, place: Place) -> bool {
-        let (leaf, start) = (self.leaf(place), self.tables[&TableId::MESSAGES].leaves[0].since);
-        !self.tables[&place.0].partitioned && leaf.facts.is_none() && leaf.since > start
+        let leaf = self.leaf(place);
+        !self.tables[&place.0].partitioned && leaf.facts.is_none() && leaf.since > self.began
     }
 
     /// Once excluded, always: a rename must not let a secret in.

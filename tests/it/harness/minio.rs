@@ -1,47 +1,75 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use futures::TryStreamExt;
-use object_store::aws::AmazonS3Builder;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
 use object_store::{ObjectStore, ObjectStoreExt};
 use tempfile::TempDir;
 use walden::runtime::block_on;
 
-use super::{Process, eventually};
+use super::{Process, eventually, files_under};
 
 /// An S3 server on loopback, with one bucket: `lake`.
 pub struct Minio {
-    _server: Process,
-    _folder: TempDir,
+    pub server: Process,
+    folder: TempDir,
     address: String,
+}
+
+fn serve(folder: &Path, address: &str) -> Process {
+    let server = Command::new("minio")
+        .args(["server", "--quiet", "--address", address, "data"])
+        .current_dir(folder)
+        .env("HOME", folder)
+        .envs([("MINIO_ROOT_USER", "walden"), ("MINIO_ROOT_PASSWORD", "walden-secret")])
+        .env("MINIO_KMS_SECRET_KEY", format!("walden-key:{}=", "A".repeat(43)))
+        .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CALLHOME_ENABLE", "off")])
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn();
+    let server = Process(server.expect("minio; use scripts/test"));
+    eventually("MinIO is ready", || {
+        let mut answer = String::new();
+        let _ = TcpStream::connect(address).and_then(|mut socket| {
+            socket.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nHost: localhost\r\n\r\n")?;
+            socket.read_to_string(&mut answer)
+        });
+        answer.contains(" 200 ")
+    });
+    server
 }
 
 impl Minio {
     pub fn start() -> Minio {
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(folder.path().join("data/lake")).unwrap();
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
-        let server = Command::new("minio")
-            .args(["server", "--quiet", "--address", &address, "data"])
-            .current_dir(&folder)
-            .env("HOME", folder.path())
-            .envs([("MINIO_ROOT_USER", "walden"), ("MINIO_ROOT_PASSWORD", "walden-secret")])
-            .envs([("MINIO_UPDATE", "off"), ("MINIO_BROWSER", "off"), ("MINIO_CALLHOME_ENABLE", "off")])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
-        let server = Process(server.expect("minio; use scripts/test"));
-        eventually("MinIO is ready", || {
-            let mut answer = String::new();
-            let _ = TcpStream::connect(&address).and_then(|mut socket| {
-                socket.write_all(b"GET /minio/health/cluster HTTP/1.0\r\nHost: localhost\r\n\r\n")?;
-                socket.read_to_string(&mut answer)
-            });
-            answer.contains(" 200 ")
-        });
-        Minio { _server: server, _folder: folder, address }
+        // Below the ports that clients get, one of which could take it during a restart.
+        let free = std::iter::repeat_with(|| TcpListener::bind(("127.0.0.1", fastrand::u16(10_000..15_000))))
+            .flatten()
+            .next();
+        let address = free.unwrap().local_addr().unwrap().to_string();
+        Minio { server: serve(folder.path(), &address), folder, address }
+    }
+
+    /// After a `kill -9`.
+    pub fn restart(&mut self) {
+        let _ = self.server.0.kill();
+        self.server.exit_code();
+        self.server = serve(self.folder.path(), &self.address);
+    }
+
+    pub fn url(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn has_on_disk(&self, bytes: &[u8]) -> bool {
+        let has = |file: &PathBuf| {
+            std::fs::read(file)
+                .is_ok_and(|content| content.windows(bytes.len()).any(|window| window == bytes))
+        };
+        files_under(&self.folder.path().join("data/lake")).iter().any(has)
     }
 
     pub fn variables(&self) -> Vec<(String, String)> {
@@ -50,23 +78,26 @@ impl Minio {
             ("AWS_SECRET_ACCESS_KEY", "walden-secret"),
             ("AWS_REGION", "us-east-1"),
             ("AWS_ALLOW_HTTP", "true"),
-            ("AWS_ENDPOINT_URL", &format!("http://{}", self.address)),
+            ("AWS_ENDPOINT_URL", &self.url()),
         ];
         variables.map(|(name, value)| (name.into(), value.into())).into()
     }
 
-    /// Copies the whole bucket, for readers that cannot reach it.
-    pub fn download(&self, folder: &Path) {
+    pub fn bucket(&self) -> AmazonS3 {
         let configure = |builder: AmazonS3Builder, (name, value): (String, String)| {
             builder.with_config(name.to_lowercase().parse().unwrap(), value)
         };
-        let bucket = self
-            .variables()
+        self.variables()
             .into_iter()
             .fold(AmazonS3Builder::new(), configure)
             .with_bucket_name("lake")
             .build()
-            .unwrap();
+            .unwrap()
+    }
+
+    /// Copies the whole bucket, for readers that cannot reach it.
+    pub fn download(&self, folder: &Path) {
+        let bucket = self.bucket();
         block_on(async {
             for object in bucket.list(None).try_collect::<Vec<_>>().await.unwrap() {
                 let path = folder.join(object.location.as_ref());

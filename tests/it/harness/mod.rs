@@ -1,16 +1,19 @@
 //! Servers to test against, and walden as a user runs it.
 
+mod gcs;
 mod minio;
 mod postgres;
 mod walden;
 
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+pub use gcs::Gcs;
 pub use minio::Minio;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-pub use postgres::{Postgres, Session};
+pub use postgres::{Postgres, Session, major_version};
 use serde_json::Value;
 pub use walden::{Walden, parse_csv};
 
@@ -46,6 +49,13 @@ pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; use scripts/test"));
     assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+pub fn files_under(path: &Path) -> Vec<PathBuf> {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.flatten().flat_map(|entry| files_under(&entry.path())).collect(),
+        Err(_) => Vec::from_iter(path.exists().then(|| path.into())),
+    }
 }
 
 pub fn duckdb(query: &str) -> Vec<Value> {

@@ -1,9 +1,13 @@
 //! Each test has a server of its own: making a slot waits for every open transaction in a cluster.
 
 use std::cell::RefCell;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use tempfile::TempDir;
 use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 use walden::model::Lsn;
@@ -17,6 +21,11 @@ pub struct Postgres {
     session: RefCell<Option<Session>>,
 }
 
+/// Of the server programs on PATH.
+pub fn major_version() -> u32 {
+    succeed(Command::new("initdb").arg("--version")).split([' ', '.']).nth(2).unwrap().parse().unwrap()
+}
+
 fn control(action: &str, folder: &Path, arguments: &[&str]) -> Command {
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/postgres"));
     command.arg(action).arg(folder).args(arguments);
@@ -25,10 +34,72 @@ fn control(action: &str, folder: &Path, arguments: &[&str]) -> Command {
 
 impl Postgres {
     pub fn start(settings: &[&str]) -> Postgres {
+        Postgres::start_in(|_| (), settings)
+    }
+
+    fn start_in(prepare: impl FnOnce(&Path), settings: &[&str]) -> Postgres {
         let folder = tempfile::Builder::new().prefix("walden-test-").tempdir_in("/tmp").unwrap();
+        prepare(&folder.path().join("data"));
         let settings = [&["fsync=off", "shared_buffers=32MB", "wal_writer_delay=10ms"], settings].concat();
         let port = succeed(&mut control("start", folder.path(), &settings)).trim().parse().unwrap();
         Postgres { folder, port, session: RefCell::new(None) }
+    }
+
+    /// It streams through the physical slot `standby`.
+    pub fn standby(&self) -> Postgres {
+        let options = [
+            "--write-recovery-conf",
+            "--create-slot",
+            "--slot=standby",
+            "--checkpoint=fast",
+            "--no-sync",
+            "-d",
+            &self.url(),
+            "-D",
+        ];
+        Postgres::start_in(
+            |data| drop(succeed(Command::new("pg_basebackup").args(options).arg(data))),
+            &["hot_standby_feedback=on"],
+        )
+    }
+
+    pub fn copy_by_dump_to(&self, other: &Postgres) {
+        succeed(Command::new("sh").args([
+            "-c",
+            "pg_dump \"$0\" | psql -Xq -v ON_ERROR_STOP=1 \"$1\"",
+            &self.url(),
+            &other.url(),
+        ]));
+    }
+
+    pub fn upgrade_to(&self, new: &Postgres) {
+        self.stop("fast");
+        new.stop("fast");
+        let (owner, bin) = (
+            self.data().metadata().unwrap(),
+            succeed(Command::new("sh").args(["-c", "dirname $(command -v initdb)"])),
+        );
+        let mut upgrade = Command::new("pg_upgrade");
+        upgrade.args(["-b", bin.trim(), "-U", "postgres", "-d"]).arg(self.data()).arg("-D").arg(new.data());
+        succeed(upgrade.current_dir(&new.folder).uid(owner.uid()).gid(owner.gid()));
+        new.start_again(&[]);
+    }
+
+    /// `kill -9` of the postmaster.
+    pub fn kill_and_restart(&self) {
+        self.session.take();
+        let pid = std::fs::read_to_string(self.data().join("postmaster.pid"))
+            .unwrap()
+            .lines()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
+        kill(Pid::from_raw(pid), Signal::SIGKILL).unwrap();
+        // Its children keep the shared memory until they have noticed.
+        super::eventually("the server is back", || {
+            control("start", self.folder.path(), &[]).output().unwrap().status.success()
+        });
     }
 
     pub fn stop(&self, mode: &str) {
@@ -103,7 +174,14 @@ impl Postgres {
 
     pub fn pgbench(&self, per_second: u32) -> Process {
         let arguments = ["-n", "-c", "2", "-T", "600", "-R", &per_second.to_string(), &self.url()];
-        Process(Command::new("pgbench").args(arguments).stdout(Stdio::null()).spawn().unwrap())
+        Process(
+            Command::new("pgbench")
+                .args(arguments)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     pub fn stop_pgbench(&self, pgbench: Process) {

@@ -1,12 +1,12 @@
 use std::fs::OpenOptions;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 use tempfile::TempDir;
 use walden::model::Position;
 
-use super::{Minio, Postgres, Process, Row, eventually, succeed};
+use super::{Minio, Postgres, Process, Row, eventually, files_under, succeed};
 
 /// The program, with a source, an archive and a folder to work in.
 pub struct Walden {
@@ -47,13 +47,7 @@ impl Walden {
 
     /// The files under a folder of the archive.
     pub fn files_under(&self, folder: &str) -> Vec<PathBuf> {
-        fn walk(path: &Path) -> Vec<PathBuf> {
-            match std::fs::read_dir(path) {
-                Ok(entries) => entries.flat_map(|entry| walk(&entry.unwrap().path())).collect(),
-                Err(_) => Vec::from_iter(path.exists().then(|| path.into())),
-            }
-        }
-        let mut files = walk(&self.path("archive").join(folder));
+        let mut files = files_under(&self.path("archive").join(folder));
         files.sort();
         files
     }

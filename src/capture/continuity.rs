@@ -1,0 +1,109 @@
+//! Whether the source and its slot can go on where the archive ends.
+
+use crate::archive::Archive;
+use crate::error::{Error, Result};
+use crate::manifest::SourceIdentity;
+use crate::model::Lsn;
+use crate::postgres::catalog::Reading;
+use crate::postgres::slot::Slot;
+use crate::postgres::{Sql, Wire, publication, server};
+
+pub(super) fn hole(cause: impl std::fmt::Display) -> Error {
+    Error::needs_person(format_args!(
+        "{cause}, so changes may be lost; `walden recover` records the hole and goes on"
+    ))
+}
+
+pub(super) fn slot_gone(name: &str) -> Error {
+    hole(format_args!("slot {name} has been dropped, or did not survive a failover"))
+}
+
+pub(super) fn require_same_source(archive: &Archive, sql: &Sql, found: &SourceIdentity) -> Result<()> {
+    let state = archive.state();
+    let (Some(recorded), Some(capture), Some(_)) = (&state.source, &state.capture, state.progress) else {
+        return Ok(());
+    };
+    if recorded.is_same_database(found) {
+        return Ok(());
+    }
+    // An upgrade or a dump brings the publication along, and another database would not have it.
+    let comment = publication::comment(sql, &capture.publication)?;
+    let came_along = comment
+        .is_some_and(|comment| !capture.owns_publication || comment == publication::mark(&state.archive));
+    if came_along && recorded.database == found.database {
+        return Err(hole(
+            "the source is a new copy of the archived database, as after pg_upgrade or a restored dump",
+        ));
+    }
+    Err(Error::settings(format_args!(
+        "{} is the archive of database {:?} in cluster {}, and the source is another: {:?} in cluster {}; \
+         correct --source, or choose a new --archive",
+        archive.store(),
+        recorded.database,
+        recorded.system_id,
+        found.database,
+        found.system_id
+    )))
+}
+
+pub(super) fn require_slot_behind(name: &str, slot: &Slot, end: Lsn) -> Result<()> {
+    if slot.confirmed <= end {
+        return Ok(());
+    }
+    Err(hole(format_args!(
+        "slot {name} is at {}, past the archive's end at {end}: it was advanced or made anew",
+        slot.confirmed
+    )))
+}
+
+pub(super) fn require_same_history(
+    archive: &Archive,
+    (sql, wire): (&Sql, &mut Wire),
+    found: &SourceIdentity,
+    slot: Option<Slot>,
+    reading: &Reading,
+) -> Result<Slot> {
+    let (state, end) = (archive.state(), archive.extent()?.1.position.lsn);
+    let name = state.capture.as_ref().map_or("", |capture| &capture.slot);
+    if state.capture.as_ref().is_some_and(|capture| capture.recovering) {
+        return Err(hole("`walden recover` was cut short"));
+    }
+    let timeline = state.source.as_ref().map_or(found.timeline, |source| source.timeline);
+    // A slot that is past the fork was moved there by us, reading a standby through its promotion.
+    let followed = |fork: Lsn| end <= fork || slot.as_ref().is_some_and(|slot| fork < slot.confirmed);
+    if timeline != found.timeline
+        && !server::fork_point(wire, found.timeline, timeline)?.is_some_and(followed)
+    {
+        return Err(hole(format_args!(
+            "the source left timeline {timeline} before the archive's end at {end}"
+        )));
+    }
+    match reading.before.inserted < end {
+        true if sql.is_standby => {
+            return Err(Error::transient(format_args!("the standby has not yet replayed up to {end}")));
+        }
+        true => {
+            return Err(hole(format_args!(
+                "the source's WAL ends before the archive does at {end}: it was restored from a backup"
+            )));
+        }
+        false => {}
+    }
+    let slot = slot.ok_or_else(|| slot_gone(name))?;
+    if slot.lost {
+        return Err(hole(format_args!("slot {name} was invalidated, and what it needed is gone")));
+    }
+    require_slot_behind(name, &slot, end)?;
+    require_suitable(name, &slot)?;
+    Ok(slot)
+}
+
+pub(super) fn require_suitable(name: &str, slot: &Slot) -> Result<()> {
+    let fault = match slot {
+        Slot { suitable: false, .. } => "is not a pgoutput slot of this database",
+        Slot { two_phase: true, .. } => "decodes transactions before they commit (two_phase)",
+        Slot { lost: true, .. } => "has been invalidated",
+        _ => return Ok(()),
+    };
+    Err(Error::settings(format_args!("slot {name} {fault}; choose another name with --slot")))
+}

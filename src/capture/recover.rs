@@ -1,0 +1,139 @@
+//! Goes on after a hole, in the same archive: a new slot, a new epoch, and new snapshots.
+
+use serde::Serialize;
+use tracing::warn;
+
+use super::first_start::{require_not_anothers, require_publishable};
+use super::setup::{self, Connected};
+use super::tracker::{live_leaves, wanted};
+use super::{Live, Settings};
+use crate::archive::Archive;
+use crate::error::{Failure, Result};
+use crate::manifest::{Capture, Hole, HoleKind, State, Table, TableId, Tables};
+use crate::model::Position;
+use crate::postgres::catalog::{Reading, Relation};
+use crate::postgres::slot;
+
+#[derive(Debug, Serialize)]
+pub struct Recovered {
+    pub cause: String,
+    /// The last position before the hole, and the first after it.
+    pub from: Position,
+    pub to: Position,
+}
+
+/// None if the archive could go on as it was, which it then has.
+pub fn recover(settings: &Settings, live: &Live) -> Result<Option<Recovered>> {
+    let settings = &Settings { once: true, ..settings.pinned()? };
+    let mut archive = Archive::open(settings.store.clone())?;
+    // Some holes show only in what the slot sends, so the test for one is to try.
+    let cause = match super::run(settings, live) {
+        Err(error) if error.failure == Failure::NeedsPerson => error.to_string(),
+        other => return other.map(|()| None),
+    };
+    let cause = cause.split(", so changes may be lost").next().unwrap_or_default().to_string();
+    warn!("recovering, because {cause}");
+
+    let Connected { sql, mut wire, identity } = setup::connect(&settings.source)?;
+    let name = archive.state().capture.as_ref().map(|capture| capture.slot.clone()).unwrap_or_default();
+    slot::take(&mut wire, &sql, &name)?;
+    archive.refresh()?;
+    let (state, from) = (archive.state().clone(), archive.extent()?.1.verified);
+    let recorded = state.capture.as_ref().expect("an archive that has begun has its record");
+    let mut capture = Capture { recovering: true, owns_slot: true, ..settings.choices.added_to(recorded)? };
+    let same_oids = state.source.as_ref().is_some_and(|source| source.is_same_database(&identity));
+    let live_before = if same_oids { live_leaves(&state.tables) } else { Default::default() };
+    let reading = Reading::take(&sql, &capture.publication, &wanted(&capture, &live_before))?;
+    if !same_oids {
+        let renumbered = |(oid, identity): &(u32, char)| {
+            let leaf =
+                state.tables.values().flat_map(|table| table.live_leaves()).find(|leaf| leaf.oid == *oid)?;
+            Some((reading.relations.values().find(|relation| relation.name == leaf.name)?.oid, *identity))
+        };
+        capture.full_identities = capture.full_identities.iter().filter_map(renumbered).collect();
+    }
+    require_not_anothers(&state, &capture, &reading)?;
+    let has_slot = slot::find(&sql, &name)?.is_some();
+    require_publishable(&sql, &reading, &capture, has_slot)?;
+    if has_slot {
+        wire.drop_slot(&name)?;
+    }
+    let carry_over = |reading: &Reading, to| end_epoch(&state, reading, same_oids, (from, to), &cause);
+    let to = setup::begin_epoch(Connected { sql, wire, identity }, archive, capture, &reading, carry_over)?
+        .progress
+        .position;
+    super::run(settings, live)?;
+    Ok(Some(Recovered { cause, from, to }))
+}
+
+/// Ends every leaf with a hole, and points each table at the relation that continues it.
+fn end_epoch(
+    state: &State,
+    reading: &Reading,
+    same_oids: bool,
+    (verified, to): (Position, Position),
+    cause: &str,
+) -> Tables {
+    let mut tables = state.tables.clone();
+    for table in tables.values_mut() {
+        if table.live_leaves().next().is_none() {
+            table.oid = 0;
+            continue;
+        }
+        let from = table.live_leaves().filter_map(|leaf| leaf.verified).fold(verified, Ord::min);
+        table
+            .holes
+            .iter_mut()
+            .filter(|hole| hole.to.is_none())
+            .for_each(|hole| (hole.to, hole.awaits_xid) = (Some(to), None));
+        for kind in [HoleKind::State, HoleKind::Changes] {
+            let id = table.holes.len() as u32;
+            table.holes.push(Hole {
+                id,
+                kind,
+                leaf: None,
+                from,
+                to: Some(to),
+                reason: cause.into(),
+                awaits_xid: None,
+            });
+        }
+        if table.id == TableId::MESSAGES {
+            continue;
+        }
+        let successor = successor(table, reading, same_oids);
+        if !same_oids {
+            table.excluded = successor.map(|relation| excluded_by_name(table, relation)).unwrap_or_default();
+        }
+        table.oid = successor.map_or(0, |relation| relation.oid);
+        for leaf in table.leaves.iter_mut().filter(|leaf| leaf.until.is_none()) {
+            (leaf.until, leaf.verified, leaf.facts, leaf.unchanged_through) = (Some(to), None, None, None);
+        }
+    }
+    tables
+}
+
+fn successor<'a>(table: &Table, reading: &'a Reading, same_oids: bool) -> Option<&'a Relation> {
+    let relation = match same_oids {
+        true => reading.relations.get(&table.oid),
+        false => reading
+            .relations
+            .values()
+            .find(|relation| table.schemas.last().is_some_and(|schema| schema.name == relation.name)),
+    };
+    relation.filter(|relation| relation.ancestors.is_empty() && relation.partitioned == table.partitioned)
+}
+
+/// A restored dump numbers columns anew, and an excluded one may have been renamed since it was named.
+fn excluded_by_name(table: &Table, relation: &Relation) -> Vec<i16> {
+    let known =
+        table.live_leaves().filter_map(|leaf| leaf.facts.as_ref()).flat_map(|facts| &facts.attributes);
+    let names: Vec<_> =
+        known.filter(|it| table.excluded.contains(&it.table_number)).map(|it| &it.name).collect();
+    relation
+        .columns
+        .iter()
+        .filter(|it| names.contains(&&it.attribute.name))
+        .map(|it| it.attribute.number)
+        .collect()
+}

@@ -1,0 +1,40 @@
+//! `walden recover`
+
+use clap::Args;
+use serde_json::json;
+
+use super::options::{Common, Reading, Tables};
+use super::run::stopped_by_signals;
+use super::terminal::with_progress;
+use crate::capture;
+use crate::error::Result;
+
+#[derive(Args)]
+pub(super) struct Recover {
+    /// The database [default: the PG* variables]
+    #[arg(long, value_name = "URL")]
+    source: Option<String>,
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    #[command(flatten)]
+    reading: Reading,
+}
+
+impl Recover {
+    pub fn execute(self) -> Result<()> {
+        let mut settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
+        let selection = self.tables.selection();
+        (settings.choices.tables, settings.choices.exclude) = (selection.tables, selection.exclude);
+        let live = stopped_by_signals()?;
+        let hole = with_progress(Some(&live), &live.snapshot, || capture::recover(&settings, &live))?;
+        self.common.report(&json!({"hole": hole}), || match &hole {
+            Some(hole) => format!(
+                "recorded a hole between {} and {}: {}; `walden run` goes on from there",
+                hole.from, hole.to, hole.cause
+            ),
+            None => "there is no hole, and the archive is up to date".into(),
+        })
+    }
+}

@@ -1,0 +1,153 @@
+//! Feeds every parser seeded mutations of good input. None may panic, or allocate by a length that
+//! the input only claims. It lives here because the wire's parsers are private to this module.
+//! `FUZZ_ROUNDS` makes it go on for longer.
+
+use fastrand::Rng;
+
+use super::frames::{binary_row, copy_data, refusal, take_field, text_row, whole_frame};
+use crate::columns::{BinaryForm, RowsBuilder, fields};
+use crate::manifest::{self, Manifest, State, Table};
+use crate::model::{Column, Kind, Position, Storage};
+use crate::pgoutput::Message;
+
+/// A numeric can rightly print 147,000 digits from ten bytes.
+const MOST_BYTES_ALLOCATED: u64 = 2 << 20;
+
+fn mutate(random: &mut Rng, input: &mut Vec<u8>) {
+    const TELLING: [&[u8]; 12] = [
+        b"\xff\xff\xff\x7f",
+        b"\x7f\xff\xff\xff",
+        b"\xff\xff\xff\xff",
+        b"\x80\0\0\0",
+        b"\0",
+        b"99999999999999999999",
+        b"-",
+        b".",
+        b"\"",
+        b"\\",
+        b"{",
+        b"null",
+    ];
+    let at = random.usize(..=input.len());
+    let end = input.len().min(at + random.usize(..5));
+    match random.u32(..5) {
+        0 => input.truncate(at),
+        1 => drop(input.splice(at..end, [random.u8(..)])),
+        2 => input[at..end].iter_mut().for_each(|byte| *byte = random.digit(10) as u8),
+        3 => drop(input.splice(at..at, input[random.usize(..=at)..at].to_vec())),
+        _ => drop(input.splice(at..end, TELLING[random.usize(..TELLING.len())].iter().copied())),
+    }
+}
+
+/// `parse` says whether it accepted its input, which it must for the samples and must not always.
+fn fuzz(samples: &[&[u8]], parse: impl Fn(&[u8]) -> bool) {
+    let (mut random, mut refused) = (Rng::with_seed(5), 0);
+    assert!(samples.iter().all(|sample| parse(sample)), "{:?}", samples[0].escape_ascii().to_string());
+    for _ in 0..std::env::var("FUZZ_ROUNDS").map_or(10_000, |rounds| rounds.parse().unwrap()) {
+        let mut input = samples[random.usize(..samples.len())].to_vec();
+        (0..random.u32(1..4)).for_each(|_| mutate(&mut random, &mut input));
+        let allocated = allocation_counter::measure(|| refused += u32::from(!parse(&input)));
+        assert!(allocated.bytes_max < MOST_BYTES_ALLOCATED, "{}", input.escape_ascii());
+    }
+    assert!(refused > 0);
+}
+
+#[test]
+fn pgoutput_messages() {
+    let samples: [&[u8]; 9] = [
+        b"R\0\0\0\x07public\0t\0d\0\x02\x01id\0\0\0\0\x17\xff\xff\xff\xff\0v\0\0\0\0\x19\xff\xff\xff\xff",
+        b"U\0\0\0\x07K\0\x02t\0\0\0\x011nN\0\x02t\0\0\0\x012u",
+        b"I\0\0\0\x07N\0\x01t\0\0\0\x03abc",
+        b"T\0\0\0\x02\0\0\0\0\x07\0\0\0\x08",
+        b"M\x01\0\0\0\0\0\0\0\x01prefix\0\0\0\0\x02hi",
+        b"Y\0\0\0\x09public\0mood\0",
+        b"C\0\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03",
+        b"c\0\0\0\x05\0\0\0\0\0\0\0\0\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x03",
+        b"A\0\0\0\x05\0\0\0\x06",
+    ];
+    fuzz(&samples, |bytes| {
+        let _ = Message::untag(bytes);
+        match Message::parse(bytes) {
+            Ok(
+                Message::Insert { new, .. } | Message::Update { new, .. } | Message::Delete { old: new, .. },
+            ) => new.read_into(&mut Vec::new()).is_ok(),
+            other => other.is_ok(),
+        }
+    });
+}
+
+#[test]
+fn copy_frames() {
+    let samples: [&[u8]; 2] = [
+        b"d\0\0\0\x22PGCOPY\n\xff\r\n\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\x01a\xff\xff\xff\xff",
+        b"N\0\0\0\x08Mhi\0d\0\0\0\x0b\0\x01\0\0\0\x01ad\0\0\0\x06\xff\xff",
+    ];
+    fuzz(&samples, |frames| {
+        let _ = (whole_frame(frames), refusal(frames));
+        let rows =
+            copy_data(frames).inspect(|body| drop(text_row(body.to_vec().into()))).filter_map(binary_row);
+        rows.map(|mut row| std::iter::from_fn(|| take_field(&mut row)).count()).sum::<usize>() > 0
+    });
+}
+
+#[test]
+fn values() {
+    use BinaryForm::*;
+    let (decimal, list) = (Kind::Decimal { precision: 38, scale: 9, printed_scale: 2 }, |kind| Storage {
+        kind,
+        array_delimiter: Some(','),
+    });
+    let cases: [(Storage, BinaryForm, &[&[u8]]); 15] = [
+        (Kind::Int16.into(), Text, &[b"-32768"]),
+        (Kind::Int64.into(), Text, &[b"9223372036854775807"]),
+        (Kind::Float32.into(), Text, &[b"3.4028235e+38", b"33554450"]),
+        (Kind::NumericAsFloat64.into(), Text, &[b"100000000000000000000000", b"0.000012345"]),
+        (decimal.into(), Text, &[b"-12345678901234567890123456789.1234567895"]),
+        (Kind::Date.into(), Text, &[b"2027-01-02", b"0044-03-15 BC"]),
+        (Kind::Timestamptz.into(), Text, &[b"9999-12-31 23:59:59.999999+00"]),
+        (Kind::Binary.into(), Text, &[b"\\x00ff"]),
+        (list(Kind::Text), Text, &[b"{a,NULL,\"b\\\"c\"}", b"[0:1]={1,2}"]),
+        (list(Kind::Timestamp), Text, &[b"{\"2027-01-02 08:00:00\",infinity}"]),
+        (decimal.into(), Numeric, &[b"\0\x02\0\0\x40\0\0\x02\0\x01\x13\x88"]),
+        (Kind::Text.into(), Uuid, &[&[7; 16]]),
+        (Kind::Date.into(), Date, &[b"\x7f\xff\xff\xf0"]),
+        (
+            Kind::Timestamptz.into(),
+            Timestamp,
+            &[b"\x7f\xff\xff\x5b\xb3\xb2\x9f\xff", b"\x80\0\0\0\0\0\0\x01"],
+        ),
+        (Kind::Float64.into(), Native, &[b"\x44\xb5\x2d\x02\xc7\xe1\x4a\xf6"]),
+    ];
+    for (storage, form, samples) in cases {
+        let column = [Column { storage, ..Table::messages(Position::ORIGIN).schemas[0].columns[0].clone() }];
+        fuzz(samples, |bytes| {
+            let mut builder = RowsBuilder::new(&column, fields::column);
+            builder.push_binary(0, form, Some(bytes)).is_ok() && {
+                builder.end_row();
+                let (rows, mut printed) = (builder.finish(), Vec::new());
+                rows.cells(&column)[0].print_json(0, &mut Vec::new());
+                rows.print(&rows.cells(&column), 0, 0, &mut printed) && (form != Text || printed == bytes)
+            }
+        });
+    }
+}
+
+#[test]
+fn manifests() {
+    let progress = r#"{"position": "1:0/20", "last_seq": 2, "newest_commit": "2027-01-02T00:00:00Z", "complete_through": "2027-01-02T00:00:00Z", "verified": "1:0/20"}"#;
+    let sample = format!(
+        r#"{{"format": {{"reader": 1, "writer": 1}}, "archive": "a", "number": 1, "writer": "w", "job": 1, "action": "claim",
+            "created": "2027-01-02T00:00:00Z", "after": {progress}, "transactions": {{"count": 1, "hash": "ff"}}, "tables": [{}],
+            "added": [{{"path": "p", "table": 0, "leaf": 0, "schema": 0, "size": 1, "decoded_size": 1, "checksum": "c", "rows": 2, "inexact": 0,
+                "first": "1:0/10", "last": "1:0/20", "changes": {{"first_seq": 1, "last_seq": 2, "min_time": "2027-01-02T00:00:00Z",
+                "max_time": "2027-01-02T00:00:00Z", "updates": 0, "deletes": 0, "identity": [], "key_changes": false, "truncates": false, "unchanged": false}}}}]}}"#,
+        serde_json::to_string(&Table::messages(Position::ORIGIN)).unwrap()
+    );
+    fuzz(&[sample.as_bytes()], |bytes| {
+        let mut state = State::empty(String::new());
+        manifest::parse::<Manifest>("fuzzed", bytes)
+            .and_then(|manifest| state.check(manifest))
+            .map(|checked| state.apply(checked))
+            .is_ok()
+    });
+}

@@ -1,0 +1,149 @@
+//! TLS to the source, checked as far as `sslmode` asks.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use sha2::{Digest, Sha256, Sha384, Sha512};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::der::oid::db::rfc5912::*;
+
+use super::Source;
+use super::source::SslMode;
+use crate::error::{Error, Result};
+
+/// What binds a SCRAM log-in to this certificate: its hash by its own signature's function (RFC 5929).
+pub(super) fn end_point(certificate: &CertificateDer) -> Option<Vec<u8>> {
+    Some(match Certificate::from_der(certificate).ok()?.signature_algorithm().oid {
+        SHA_512_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_512 => Sha512::digest(certificate).to_vec(),
+        SHA_384_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_384 => Sha384::digest(certificate).to_vec(),
+        SHA_256_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_256 | SHA_1_WITH_RSA_ENCRYPTION => {
+            Sha256::digest(certificate).to_vec()
+        }
+        _ => return None,
+    })
+}
+
+pub(super) fn bad_tls(source: &Source, error: &dyn std::fmt::Display) -> Error {
+    Error::settings(format_args!(
+        "TLS with {source} failed: {error}; check sslmode, sslrootcert, sslcert and sslkey"
+    ))
+}
+
+pub(super) fn config(source: &Source) -> Result<ClientConfig> {
+    let unreadable =
+        |path: &Path, error| bad_tls(source, &format_args!("cannot read {}: {error}", path.display()));
+    let certificates = |path: &Path| {
+        CertificateDer::pem_file_iter(path)
+            .and_then(Iterator::collect::<Result<Vec<_>, _>>)
+            .map_err(|error| unreadable(path, error))
+    };
+    let mut roots = RootCertStore::empty();
+    let trusted = match source.root_certificates.as_deref() {
+        _ if source.ssl_mode < SslMode::VerifyCa => Vec::new(),
+        Some(path) if path != "system" => certificates(path)?,
+        // Anyone can get a certificate from a public authority, so without the name it proves nothing.
+        _ if source.ssl_mode == SslMode::VerifyCa => {
+            return Err(bad_tls(
+                source,
+                &"the system's authorities can be trusted only with sslmode=verify-full",
+            ));
+        }
+        _ => rustls_native_certs::load_native_certs().certs,
+    };
+    roots.add_parsable_certificates(trusted.clone());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let verifier = Verifier {
+        mode: source.ssl_mode,
+        roots,
+        trusted,
+        algorithms: provider.signature_verification_algorithms,
+    };
+    let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let builder = builder.map_err(|error| bad_tls(source, &error))?;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let Some((certificate, key)) = &source.client_certificate else {
+        return Ok(builder.with_no_client_auth());
+    };
+    let key = PrivateKeyDer::from_pem_file(key).map_err(|error| unreadable(key, error))?;
+    builder.with_client_auth_cert(certificates(certificate)?, key).map_err(|error| bad_tls(source, &error))
+}
+
+/// Checks as much of the server's certificate as `sslmode` asks for.
+#[derive(Debug)]
+struct Verifier {
+    mode: SslMode,
+    roots: RootCertStore,
+    trusted: Vec<CertificateDer<'static>>,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer,
+        intermediates: &[CertificateDer],
+        name: &ServerName,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.mode >= SslMode::VerifyCa {
+            // A self-signed certificate that is itself trusted is no chain, and the library would refuse it.
+            let (is_trusted, certificate) =
+                (self.trusted.contains(certificate), ParsedCertificate::try_from(certificate)?);
+            if !is_trusted {
+                verify_server_cert_signed_by_trust_anchor(
+                    &certificate,
+                    &self.roots,
+                    intermediates,
+                    now,
+                    self.algorithms.all,
+                )?;
+            }
+            if self.mode == SslMode::VerifyFull {
+                verify_server_name(&certificate, name)?;
+            }
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.signature(|| verify_tls12_signature(message, certificate, signature, &self.algorithms))
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.signature(|| verify_tls13_signature(message, certificate, signature, &self.algorithms))
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+impl Verifier {
+    /// A signature by a key that nobody vouches for proves nothing, and checking it would refuse
+    /// the version 1 certificates that many self-signed servers have.
+    fn signature(
+        &self,
+        verify: impl Fn() -> Result<HandshakeSignatureValid, rustls::Error>,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if self.mode >= SslMode::VerifyCa { verify() } else { Ok(HandshakeSignatureValid::assertion()) }
+    }
+}
