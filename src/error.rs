@@ -2,6 +2,9 @@
 
 use std::fmt::Display;
 
+pub const STREAM_LOST_REMEDY: &str =
+    ", so changes may be lost; `walden recover` records the hole and goes on";
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -12,6 +15,8 @@ pub enum Failure {
     Superseded,
     /// The command line, the settings or the privileges are wrong.
     Settings,
+    /// The slot can no longer continue the archive; `recover` is the way on.
+    StreamLost,
     /// A hole, corruption or a mismatch: somebody has to look.
     NeedsPerson,
     /// Whoever read our output has gone away.
@@ -42,6 +47,10 @@ impl Error {
         Self::new(Failure::NeedsPerson, message)
     }
 
+    pub fn stream_lost(cause: impl Display) -> Self {
+        Self::new(Failure::StreamLost, format_args!("{cause}{STREAM_LOST_REMEDY}"))
+    }
+
     /// Puts what was being done in front of the cause.
     pub fn during(self, action: impl Display) -> Self {
         Self::new(self.failure, format_args!("{action}: {self}"))
@@ -52,7 +61,7 @@ impl Error {
             Failure::OutputClosed => 0,
             Failure::Transient | Failure::Superseded => 1,
             Failure::Settings => 2,
-            Failure::NeedsPerson => 3,
+            Failure::StreamLost | Failure::NeedsPerson => 3,
         }
     }
 }

@@ -10,12 +10,12 @@ use object_store::CredentialProvider;
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey, AwsCredential};
 use tokio::sync::Mutex;
 
-use crate::error::causes;
 use crate::runtime::block_on;
 
 pub(super) const NO_CREDENTIALS: &str = "no AWS credentials were found";
 /// Longer than a request takes, so that none is signed with credentials that expire under it.
 const RENEWED_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// Even keys that never expire get rotated in their file.
 const LONGEST_USE: Duration = Duration::from_secs(900);
 
@@ -54,26 +54,27 @@ impl CredentialProvider for Renewing {
 
     async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
         let (mut current, now) = (self.current.lock().await, SystemTime::now());
-        let (credentials, _) = match current.take().filter(|(_, renewal)| now < *renewal) {
-            Some(fresh) => current.insert(fresh),
-            None => {
-                let renewed = self.chain.provide_credentials().await.map_err(|error| {
-                    // Not its causes: they can quote what a credential process printed.
-                    let transient = causes(&error).contains("timed out");
-                    let source =
-                        if transient { "asking for AWS credentials timed out" } else { NO_CREDENTIALS }
-                            .into();
-                    object_store::Error::Generic { store: "S3", source }
-                })?;
-                let life = renewed
-                    .expiry()
-                    .map_or(Duration::MAX, |expiry| expiry.duration_since(now).unwrap_or_default());
-                current.insert((
-                    renewed,
-                    now + life.saturating_sub(RENEWED_BEFORE_EXPIRY).max(life / 2).min(LONGEST_USE),
-                ))
+        if current.as_ref().is_none_or(|(_, renewal)| *renewal <= now) {
+            match (self.chain.provide_credentials().await, &mut *current) {
+                (Ok(renewed), _) => {
+                    let life = renewed
+                        .expiry()
+                        .map_or(Duration::MAX, |expiry| expiry.duration_since(now).unwrap_or_default());
+                    *current = Some((
+                        renewed,
+                        now + life.saturating_sub(RENEWED_BEFORE_EXPIRY).max(life / 2).min(LONGEST_USE),
+                    ));
+                }
+                (Err(_), Some((_, renewal))) => *renewal = now + RETRY_INTERVAL,
+                (Err(_), None) => {}
             }
-        };
+        }
+        // Not the chain's own error: it can quote what a credential process printed.
+        let failed = |message: &str| object_store::Error::Generic { store: "S3", source: message.into() };
+        let (credentials, _) = current.as_ref().ok_or_else(|| failed(NO_CREDENTIALS))?;
+        if credentials.expiry().is_some_and(|expiry| expiry <= now) {
+            return Err(failed("the AWS credentials have expired, and could not be renewed"));
+        }
         let (key_id, secret_key) =
             (credentials.access_key_id().into(), credentials.secret_access_key().into());
         Ok(Arc::new(AwsCredential { key_id, secret_key, token: credentials.session_token().map(Into::into) }))

@@ -2,20 +2,14 @@
 
 use crate::archive::Archive;
 use crate::error::{Error, Result};
-use crate::manifest::SourceIdentity;
+use crate::manifest::{Capture, SourceIdentity};
 use crate::model::Lsn;
 use crate::postgres::catalog::Reading;
 use crate::postgres::slot::Slot;
 use crate::postgres::{Sql, Wire, publication, server};
 
-pub(super) fn hole(cause: impl std::fmt::Display) -> Error {
-    Error::needs_person(format_args!(
-        "{cause}, so changes may be lost; `walden recover` records the hole and goes on"
-    ))
-}
-
 pub(super) fn slot_gone(name: &str) -> Error {
-    hole(format_args!("slot {name} has been dropped, or did not survive a failover"))
+    Error::stream_lost(format_args!("slot {name} has been dropped, or did not survive a failover"))
 }
 
 pub(super) fn require_same_source(archive: &Archive, sql: &Sql, found: &SourceIdentity) -> Result<()> {
@@ -31,7 +25,7 @@ pub(super) fn require_same_source(archive: &Archive, sql: &Sql, found: &SourceId
     let came_along = comment
         .is_some_and(|comment| !capture.owns_publication || comment == publication::mark(&state.archive));
     if came_along && recorded.database == found.database {
-        return Err(hole(
+        return Err(Error::stream_lost(
             "the source is a new copy of the archived database, as after pg_upgrade or a restored dump",
         ));
     }
@@ -50,7 +44,7 @@ pub(super) fn require_slot_behind(name: &str, slot: &Slot, end: Lsn) -> Result<(
     if slot.confirmed <= end {
         return Ok(());
     }
-    Err(hole(format_args!(
+    Err(Error::stream_lost(format_args!(
         "slot {name} is at {}, past the archive's end at {end}: it was advanced or made anew",
         slot.confirmed
     )))
@@ -66,15 +60,17 @@ pub(super) fn require_same_history(
     let (state, end) = (archive.state(), archive.extent()?.1.position.lsn);
     let name = state.capture.as_ref().map_or("", |capture| &capture.slot);
     if state.capture.as_ref().is_some_and(|capture| capture.recovering) {
-        return Err(hole("`walden recover` was cut short"));
+        return Err(Error::stream_lost("`walden recover` was cut short"));
     }
     let timeline = state.source.as_ref().map_or(found.timeline, |source| source.timeline);
     // A slot that is past the fork was moved there by us, reading a standby through its promotion.
-    let followed = |fork: Lsn| end <= fork || slot.as_ref().is_some_and(|slot| fork < slot.confirmed);
+    let was_standby = state.source.as_ref().is_some_and(|source| source.standby);
+    let followed =
+        |fork: Lsn| end <= fork || was_standby && slot.as_ref().is_some_and(|slot| fork < slot.confirmed);
     if timeline != found.timeline
         && !server::fork_point(wire, found.timeline, timeline)?.is_some_and(followed)
     {
-        return Err(hole(format_args!(
+        return Err(Error::stream_lost(format_args!(
             "the source left timeline {timeline} before the archive's end at {end}"
         )));
     }
@@ -83,7 +79,7 @@ pub(super) fn require_same_history(
             return Err(Error::transient(format_args!("the standby has not yet replayed up to {end}")));
         }
         true => {
-            return Err(hole(format_args!(
+            return Err(Error::stream_lost(format_args!(
                 "the source's WAL ends before the archive does at {end}: it was restored from a backup"
             )));
         }
@@ -91,11 +87,22 @@ pub(super) fn require_same_history(
     }
     let slot = slot.ok_or_else(|| slot_gone(name))?;
     if slot.lost {
-        return Err(hole(format_args!("slot {name} was invalidated, and what it needed is gone")));
+        return Err(Error::stream_lost(format_args!(
+            "slot {name} was invalidated, and what it needed is gone"
+        )));
     }
     require_slot_behind(name, &slot, end)?;
     require_suitable(name, &slot)?;
     Ok(slot)
+}
+
+/// Whether the slot of the recorded name is this archive's, and not one that another has made since.
+pub(super) fn is_ours(archive: &Archive, sql: &Sql, capture: &Capture, slot: &Slot) -> Result<bool> {
+    let state = archive.state();
+    let marked = publication::comment(sql, &capture.publication)?
+        .is_some_and(|it| it == publication::mark(&state.archive));
+    let not_ahead = state.progress.is_none_or(|end| slot.confirmed <= end.position.lsn);
+    Ok(slot.suitable && (marked || slot.lost || not_ahead || capture.recovering))
 }
 
 pub(super) fn require_suitable(name: &str, slot: &Slot) -> Result<()> {

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::manifest::{Capture, Content, Progress, Sequence, State, Tables};
 use crate::model::{Lsn, Time};
 use crate::postgres::server::{self, WalEnd};
-use crate::postgres::{Chunk, Sql, catalog, slot};
+use crate::postgres::{Chunk, NOT_NOW, Sql, catalog, slot};
 use crate::runtime::lock;
 
 const TICK: Duration = Duration::from_millis(10);
@@ -192,7 +192,7 @@ impl<'a> Decoder<'a> {
         if self.last_renewal.elapsed() > CONNECTION_LIFETIME {
             self.last_renewal = Instant::now();
             match Sql::connect(&self.settings.source) {
-                Err(error) if error.to_string().contains("shutting down") => return Err(error),
+                Err(error) if error.to_string().ends_with(NOT_NOW) => return Err(error),
                 // Any other refusal, such as a full server, is no reason to give up a working connection.
                 renewed => renewed.map(|sql| self.stream.changes.tracker.sql = sql).unwrap_or_default(),
             }

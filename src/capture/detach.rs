@@ -3,18 +3,17 @@
 use serde::Serialize;
 use tracing::warn;
 
-use super::continuity::require_same_source;
-use super::setup::{self, Connected};
+use super::continuity::{is_ours, require_same_source};
 use super::{Live, Settings, publish};
 use crate::archive::Archive;
 use crate::error::{Error, Failure, Result};
-use crate::postgres::{publication, slot};
+use crate::postgres::{Sql, Wire, publication, server, slot};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Detached {
     pub dropped_slot: Option<String>,
     pub dropped_publication: Option<String>,
-    /// A slot that was there before the archive, and still keeps WAL.
+    /// A slot that was there before the archive or was made since, and still keeps WAL.
     pub kept_slot: Option<String>,
 }
 
@@ -24,7 +23,7 @@ pub fn detach(settings: &Settings, live: &Live, discard: bool) -> Result<Detache
     let mut archive = Archive::open(settings.store.clone())?;
     if !discard && archive.state().progress.is_some() {
         match super::run(settings, live) {
-            Err(error) if error.failure == Failure::NeedsPerson => {
+            Err(error) if error.failure == Failure::StreamLost => {
                 warn!("nothing more can be archived: {error}")
             }
             other => {
@@ -35,12 +34,14 @@ pub fn detach(settings: &Settings, live: &Live, discard: bool) -> Result<Detache
             return Err(Error::transient("stopped before anything was removed"));
         }
     }
-    let Connected { sql, mut wire, identity } = setup::connect(&settings.source)?;
+    // Also from a server that `run` would refuse: that is when a slot most needs to go.
+    let (sql, mut wire) = (Sql::connect(&settings.source)?, Wire::for_replication(&settings.source)?);
+    let identity = server::identify(&mut wire)?;
     archive.refresh()?;
     let mut capture = archive.state().capture.clone().expect("recorded by the first manifest");
     match require_same_source(&archive, &sql, &identity) {
         // In a copy of the database the slot and the publication are ours, but oids mean other things.
-        Err(error) if error.failure == Failure::NeedsPerson => capture.full_identities.clear(),
+        Err(error) if error.failure == Failure::StreamLost => capture.full_identities.clear(),
         other => other?,
     }
     slot::take(&mut wire, &sql, &capture.slot)?;
@@ -49,7 +50,7 @@ pub fn detach(settings: &Settings, live: &Live, discard: bool) -> Result<Detache
     let is_anothers = capture.owns_publication
         && comment.as_ref().is_some_and(|it| *it != publication::mark(&archive.state().archive));
     match slot::find(&sql, &capture.slot)? {
-        Some(slot) if capture.owns_slot && slot.suitable && !is_anothers => {
+        Some(slot) if capture.owns_slot && !is_anothers && is_ours(&archive, &sql, &capture, &slot)? => {
             wire.drop_slot(&capture.slot)?;
             detached.dropped_slot = Some(capture.slot.clone());
         }

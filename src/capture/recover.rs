@@ -3,12 +3,13 @@
 use serde::Serialize;
 use tracing::warn;
 
+use super::continuity::is_ours;
 use super::first_start::{require_not_anothers, require_publishable};
 use super::setup::{self, Connected};
 use super::tracker::{live_leaves, wanted};
-use super::{Live, Settings};
+use super::{Choices, Live, Settings};
 use crate::archive::Archive;
-use crate::error::{Failure, Result};
+use crate::error::{Error, Failure, Result, STREAM_LOST_REMEDY};
 use crate::manifest::{Capture, Hole, HoleKind, State, Table, TableId, Tables};
 use crate::model::Position;
 use crate::postgres::catalog::{Reading, Relation};
@@ -28,10 +29,14 @@ pub fn recover(settings: &Settings, live: &Live) -> Result<Option<Recovered>> {
     let mut archive = Archive::open(settings.store.clone())?;
     // Some holes show only in what the slot sends, so the test for one is to try.
     let cause = match super::run(settings, live) {
-        Err(error) if error.failure == Failure::NeedsPerson => error.to_string(),
+        Err(error) if error.failure == Failure::StreamLost => {
+            error.to_string().replace(STREAM_LOST_REMEDY, "")
+        }
+        Ok(()) if live.is_stopping() => {
+            return Err(Error::transient("stopped before it was known whether there is a hole"));
+        }
         other => return other.map(|()| None),
     };
-    let cause = cause.split(", so changes may be lost").next().unwrap_or_default().to_string();
     warn!("recovering, because {cause}");
 
     let Connected { sql, mut wire, identity } = setup::connect(&settings.source)?;
@@ -43,8 +48,15 @@ pub fn recover(settings: &Settings, live: &Live) -> Result<Option<Recovered>> {
     let mut capture = Capture { recovering: true, owns_slot: true, ..settings.choices.added_to(recorded)? };
     let same_oids = state.source.as_ref().is_some_and(|source| source.is_same_database(&identity));
     let live_before = if same_oids { live_leaves(&state.tables) } else { Default::default() };
+    if !same_oids {
+        capture.excluded_partitions.clear();
+    }
     let reading = Reading::take(&sql, &capture.publication, &wanted(&capture, &live_before))?;
     if !same_oids {
+        require_exclusions_carry_over(&state, &reading, &settings.choices)?;
+    }
+    // After an attempt that was cut short they have their new numbers already.
+    if !same_oids && !recorded.recovering {
         let renumbered = |(oid, identity): &(u32, char)| {
             let leaf =
                 state.tables.values().flat_map(|table| table.live_leaves()).find(|leaf| leaf.oid == *oid)?;
@@ -53,10 +65,16 @@ pub fn recover(settings: &Settings, live: &Live) -> Result<Option<Recovered>> {
         capture.full_identities = capture.full_identities.iter().filter_map(renumbered).collect();
     }
     require_not_anothers(&state, &capture, &reading)?;
-    let has_slot = slot::find(&sql, &name)?.is_some();
-    require_publishable(&sql, &reading, &capture, has_slot)?;
-    if has_slot {
-        wire.drop_slot(&name)?;
+    let old_slot = slot::find(&sql, &name)?;
+    require_publishable(&sql, &reading, &capture, old_slot.is_some())?;
+    match old_slot {
+        Some(slot) if is_ours(&archive, &sql, recorded, &slot)? => wire.drop_slot(&name)?,
+        Some(_) => {
+            return Err(Error::settings(format_args!(
+                "slot {name} may now belong to something else; if it does not, drop it with pg_drop_replication_slot and try again"
+            )));
+        }
+        None => {}
     }
     let carry_over = |reading: &Reading, to| end_epoch(&state, reading, same_oids, (from, to), &cause);
     let to = setup::begin_epoch(Connected { sql, wire, identity }, archive, capture, &reading, carry_over)?
@@ -113,6 +131,38 @@ fn end_epoch(
     tables
 }
 
+/// An excluded column that is not found by its name may have been renamed, and would then be copied.
+fn require_exclusions_carry_over(state: &State, reading: &Reading, choices: &Choices) -> Result<()> {
+    let excluding = state
+        .tables
+        .values()
+        .filter(|table| !table.excluded.is_empty() && table.live_leaves().next().is_some());
+    for table in excluding.filter(|_| choices.exclude_columns.is_empty()) {
+        let wanted = excluded_names(table).map(|names| names.len());
+        if wanted.is_none()
+            || wanted
+                != successor(table, reading, false).map(|relation| excluded_by_name(table, relation).len())
+        {
+            return Err(Error::settings(format_args!(
+                "an excluded column of {} is not there under its last known name; name the columns to keep out with --exclude-column",
+                table.name()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// None if the table's columns were never seen.
+fn excluded_names(table: &Table) -> Option<Vec<&String>> {
+    let known = table.live_leaves().find_map(|leaf| leaf.facts.as_ref())?.attributes.iter();
+    Some(
+        known
+            .filter(|it| !it.dropped && table.excluded.contains(&it.table_number))
+            .map(|it| &it.name)
+            .collect(),
+    )
+}
+
 fn successor<'a>(table: &Table, reading: &'a Reading, same_oids: bool) -> Option<&'a Relation> {
     let relation = match same_oids {
         true => reading.relations.get(&table.oid),
@@ -126,10 +176,7 @@ fn successor<'a>(table: &Table, reading: &'a Reading, same_oids: bool) -> Option
 
 /// A restored dump numbers columns anew, and an excluded one may have been renamed since it was named.
 fn excluded_by_name(table: &Table, relation: &Relation) -> Vec<i16> {
-    let known =
-        table.live_leaves().filter_map(|leaf| leaf.facts.as_ref()).flat_map(|facts| &facts.attributes);
-    let names: Vec<_> =
-        known.filter(|it| table.excluded.contains(&it.table_number)).map(|it| &it.name).collect();
+    let names = excluded_names(table).unwrap_or_default();
     relation
         .columns
         .iter()

@@ -3,9 +3,8 @@
 
 use std::collections::VecDeque;
 
-use super::continuity::hole;
 use crate::archive::Archive;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::manifest::Digest;
 use crate::model::{Lsn, Position, Time};
 
@@ -42,7 +41,7 @@ impl Resent {
         while let Some((end, expected)) = self.expected.pop_front_if(|(end, _)| *end <= lsn) {
             let seen = std::mem::take(&mut self.seen);
             if expected.is_some_and(|expected| expected != seen) {
-                return Err(hole(format_args!(
+                return Err(Error::stream_lost(format_args!(
                     "the source's transactions up to {end} are not those that were archived: it was restored from a backup"
                 )));
             }

@@ -61,6 +61,12 @@ pub(super) fn prepare(settings: &Settings) -> Result<Ready> {
             Tables::new()
         });
     };
+    if slot.is_none() && sql.is_standby && settings.source.has_alternatives {
+        return Err(Error::transient(format_args!(
+            "{} is a standby without the slot, and no host before it answers",
+            settings.source
+        )));
+    }
     let slot = require_same_history(&archive, (&sql, &mut wire), &identity, slot, &reading)?;
     require_publication(&reading, &capture)?;
     let writer = Writer::claim(archive, Some(identity), capture)?;

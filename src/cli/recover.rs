@@ -3,11 +3,12 @@
 use clap::Args;
 use serde_json::json;
 
-use super::options::{Common, Reading, Tables};
+use super::options::{Common, List, Reading, Tables};
 use super::run::stopped_by_signals;
 use super::terminal::with_progress;
 use crate::capture;
 use crate::error::Result;
+use crate::model::ColumnPattern;
 
 #[derive(Args)]
 pub(super) struct Recover {
@@ -18,6 +19,9 @@ pub(super) struct Recover {
     common: Common,
     #[command(flatten)]
     tables: Tables,
+    /// Keep these columns out of the archive: schema.table.column; repeats
+    #[arg(long, value_name = "COLUMN")]
+    exclude_column: Vec<List<ColumnPattern>>,
     #[command(flatten)]
     reading: Reading,
 }
@@ -27,6 +31,7 @@ impl Recover {
         let mut settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
         let selection = self.tables.selection();
         (settings.choices.tables, settings.choices.exclude) = (selection.tables, selection.exclude);
+        settings.choices.exclude_columns = List::flatten(&self.exclude_column);
         let live = stopped_by_signals()?;
         let hole = with_progress(Some(&live), &live.snapshot, || capture::recover(&settings, &live))?;
         self.common.report(&json!({"hole": hole}), || match &hole {

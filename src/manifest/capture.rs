@@ -11,6 +11,8 @@ use crate::model::{ColumnPattern, ColumnType, Kind, TableName, TablePattern};
 pub struct SourceIdentity {
     pub system_id: String,
     pub timeline: u32,
+    /// Whether it was a standby, which can change its timeline while it is read.
+    pub standby: bool,
     pub database: String,
     pub database_oid: u32,
 }

@@ -7,6 +7,9 @@ pub(super) const OBJECT_IN_USE: &str = "55006";
 
 pub(super) const POOLER: &str = "a connection pooler cannot replicate; connect to the server itself";
 
+/// Ends the error of a server that is stopping or starting, in whatever language it says so.
+pub const NOT_NOW: &str = "it takes no connections now";
+
 /// An error that the server sent.
 #[derive(Debug, Clone)]
 pub(super) struct Refusal {
@@ -19,6 +22,12 @@ impl From<Refusal> for Error {
     fn from(Refusal { code, message, detail }: Refusal) -> Error {
         let about_replication =
             ["replication", "WAL sender", "walsender"].iter().any(|word| message.contains(word));
+        // Decoding goes by the catalog and the WAL of the time, so these would come back at every try.
+        if (code == "42704" && message.contains("publication"))
+            || (code == "58P01" && message.contains("WAL segment"))
+        {
+            return Error::stream_lost(format_args!("the slot cannot be read on ({message})"));
+        }
         let (failure, remedy) = match &*code {
             "28P01" => (Failure::Settings, "correct the password in --source or PGPASSWORD"),
             "28000" => (Failure::Settings, "check the user in --source, and the server's pg_hba.conf"),
@@ -29,6 +38,7 @@ impl From<Refusal> for Error {
                 (Failure::Settings, "drop an unused slot, or raise max_replication_slots")
             }
             "53300" if message.contains("max_wal_senders") => (Failure::Transient, "raise max_wal_senders"),
+            "57P03" => (Failure::Transient, NOT_NOW),
             "08P01" if message.contains("unsupported startup parameter") => (Failure::Settings, POOLER),
             _ => (Failure::Transient, ""),
         };

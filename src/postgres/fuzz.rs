@@ -100,7 +100,7 @@ fn values() {
     let cases: [(Storage, BinaryForm, &[&[u8]]); 15] = [
         (Kind::Int16.into(), Text, &[b"-32768"]),
         (Kind::Int64.into(), Text, &[b"9223372036854775807"]),
-        (Kind::Float32.into(), Text, &[b"3.4028235e+38", b"33554450"]),
+        (Kind::Float32.into(), Text, &[b"3.4028235e+38", b"3.3554448e+07"]),
         (Kind::NumericAsFloat64.into(), Text, &[b"100000000000000000000000", b"0.000012345"]),
         (decimal.into(), Text, &[b"-12345678901234567890123456789.1234567895"]),
         (Kind::Date.into(), Text, &[b"2027-01-02", b"0044-03-15 BC"]),

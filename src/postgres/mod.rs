@@ -19,6 +19,7 @@ pub mod types;
 mod wire;
 
 pub use copy::{CopyColumn, CopyJob, CopyOutcome, CopySession, ExportedSnapshot};
+pub use errors::NOT_NOW;
 pub use source::Source;
 pub use sql::Sql;
 pub use stream::{Chunk, Item, Stream, Volume};

@@ -80,10 +80,12 @@ pub fn identify(wire: &mut Wire) -> Result<SourceIdentity> {
     let system = wire
         .try_query("IDENTIFY_SYSTEM")?
         .map_err(|refusal| if refusal.code == "42601" { Error::settings(POOLER) } else { refusal.into() })?;
-    let database = wire.query("select oid from pg_database where datname = current_database()")?;
+    let database =
+        wire.query("select oid, pg_is_in_recovery() from pg_database where datname = current_database()")?;
     Ok(SourceIdentity {
         system_id: value(&system, 0)?,
         timeline: value(&system, 1)?,
+        standby: value::<char>(&database, 1)? == 't',
         database: value(&system, 3)?,
         database_oid: value(&database, 0)?,
     })

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use sha2::{Digest, Sha256, Sha384, Sha512};
 use x509_cert::Certificate;
-use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912::*;
+use x509_cert::der::{Decode, Encode};
 
 use super::Source;
 use super::source::SslMode;
@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 
 /// What binds a SCRAM log-in to this certificate: its hash by its own signature's function (RFC 5929).
 pub(super) fn end_point(certificate: &CertificateDer) -> Option<Vec<u8>> {
-    Some(match Certificate::from_der(certificate).ok()?.signature_algorithm().oid {
+    Some(match parse(certificate).ok()?.signature_algorithm().oid {
         SHA_512_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_512 => Sha512::digest(certificate).to_vec(),
         SHA_384_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_384 => Sha384::digest(certificate).to_vec(),
         SHA_256_WITH_RSA_ENCRYPTION | ECDSA_WITH_SHA_256 | SHA_1_WITH_RSA_ENCRYPTION => {
@@ -49,14 +49,13 @@ pub(super) fn config(source: &Source) -> Result<ClientConfig> {
     let trusted = match source.root_certificates.as_deref() {
         _ if source.ssl_mode < SslMode::VerifyCa => Vec::new(),
         Some(path) if path != "system" => certificates(path)?,
-        // Anyone can get a certificate from a public authority, so without the name it proves nothing.
-        _ if source.ssl_mode == SslMode::VerifyCa => {
+        Some(_) => rustls_native_certs::load_native_certs().certs,
+        None => {
             return Err(bad_tls(
                 source,
-                &"the system's authorities can be trusted only with sslmode=verify-full",
+                &"there is no ~/.postgresql/root.crt; name a file, or use sslrootcert=system",
             ));
         }
-        _ => rustls_native_certs::load_native_certs().certs,
     };
     roots.add_parsable_certificates(trusted.clone());
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -96,8 +95,9 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, rustls::Error> {
         if self.mode >= SslMode::VerifyCa {
             // A self-signed certificate that is itself trusted is no chain, and the library would refuse it.
-            let (is_trusted, certificate) =
-                (self.trusted.contains(certificate), ParsedCertificate::try_from(certificate)?);
+            let expiry = parse(certificate)?.tbs_certificate().validity().not_after.to_unix_duration();
+            let is_trusted = self.trusted.contains(certificate) && now.as_secs() < expiry.as_secs();
+            let certificate = ParsedCertificate::try_from(certificate)?;
             if !is_trusted {
                 verify_server_cert_signed_by_trust_anchor(
                     &certificate,
@@ -114,13 +114,28 @@ impl ServerCertVerifier for Verifier {
         Ok(ServerCertVerified::assertion())
     }
 
+    // In every mode the server must hold its certificate's key, or channel binding would prove nothing.
+    // The library's own checks refuse the version 1 certificates that many self-signed servers have.
     fn verify_tls12_signature(
         &self,
         message: &[u8],
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.signature(|| verify_tls12_signature(message, certificate, signature, &self.algorithms))
+        let algorithms = self
+            .algorithms
+            .mapping
+            .iter()
+            .filter(|(scheme, _)| *scheme == signature.scheme)
+            .flat_map(|(_, all)| *all);
+        let certificate = parse(certificate)?;
+        let key = certificate.tbs_certificate().subject_public_key_info();
+
+        let key = key.subject_public_key.raw_bytes();
+        let verified = algorithms
+            .into_iter()
+            .any(|algorithm| algorithm.verify_signature(key, message, signature.signature()).is_ok());
+        verified.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -129,7 +144,11 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.signature(|| verify_tls13_signature(message, certificate, signature, &self.algorithms))
+        let certificate = parse(certificate)?;
+        let key = certificate.tbs_certificate().subject_public_key_info();
+
+        let key = key.to_der().map_err(|_| CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -137,13 +156,6 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-impl Verifier {
-    /// A signature by a key that nobody vouches for proves nothing, and checking it would refuse
-    /// the version 1 certificates that many self-signed servers have.
-    fn signature(
-        &self,
-        verify: impl Fn() -> Result<HandshakeSignatureValid, rustls::Error>,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        if self.mode >= SslMode::VerifyCa { verify() } else { Ok(HandshakeSignatureValid::assertion()) }
-    }
+fn parse(certificate: &CertificateDer) -> Result<Certificate, CertificateError> {
+    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
 }

@@ -114,6 +114,7 @@ fn client_certificates_and_channel_binding() {
         &["channel_binding=require needs"],
     );
 
+    postgres.run("alter system set ssl_max_protocol_version = 'TLSv1.2'");
     admit(&postgres, "hostssl all all 127.0.0.1/32 cert");
     walden.fails(2, &["run", "--source", &source("sslmode=require")], &["valid client certificate"]);
     std::fs::create_dir(walden.path(".postgresql")).unwrap();

@@ -10,20 +10,16 @@ fn await_replay(primary: &Postgres, standby: &Postgres) {
     });
 }
 
+/// Until the standby has a lasting copy of the slot, which then stays where it is.
 fn synchronize_slot(primary: &Postgres, standby: &Postgres, mut meanwhile: impl FnMut()) {
-    // The copy lasts only as long as this session, until the primary's slot has passed its start.
-    let session = standby.session();
+    standby.each(&["alter system set sync_replication_slots = on", "select pg_reload_conf()"]);
     eventually("the standby has the slot", || {
-        primary.each(&[
-            "select pg_current_xact_id()",
-            "select pg_log_standby_snapshot()",
-            "select pg_logical_emit_message(true, 'mark', '')",
-        ]);
+        primary.each(&["select pg_current_xact_id()", "select pg_log_standby_snapshot()"]);
         meanwhile();
         await_replay(primary, standby);
-        let _ = session.try_run("select pg_sync_replication_slots()");
         standby.value("select count(*) from pg_replication_slots where synced and not temporary") == "1"
     });
+    standby.each(&["alter system reset sync_replication_slots", "select pg_reload_conf()"]);
 }
 
 #[test]
@@ -72,7 +68,7 @@ fn a_promotion_without_the_slot_is_a_hole() {
 fn a_standby_that_lacks_what_was_archived_is_a_hole_since_17() {
     let primary = Postgres::start(&[]);
     let (standby, archive) = (primary.standby(), started(&primary));
-    synchronize_slot(&primary, &standby, || drop(archive.0.once(&["--exclude", "walden.messages"])));
+    synchronize_slot(&primary, &standby, || drop(archive.0.once(&[])));
     standby.run("select pg_promote()");
     primary.run("insert into t values (7, 'only on the old primary')");
     archive.0.once(&[]);

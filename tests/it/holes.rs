@@ -199,3 +199,53 @@ fn detach_keeps_what_was_the_users() {
     assert!(walden.ok(&["detach"]).contains("keeps WAL until you drop it"));
     assert_eq!(postgres.value("select count(*) from pg_replication_slots, pg_publication"), "1");
 }
+
+#[test]
+fn a_slot_that_another_archive_has_made_since_is_left_alone() {
+    let (postgres, first) = archived(
+        "create table t (id int primary key); create publication p for table t",
+        &["--publication", "p"],
+    );
+    postgres.each(&[
+        "alter system set synchronous_standby_names = '*'",
+        "select pg_reload_conf()",
+        "select pg_sleep(0.3)",
+    ]);
+    assert!(first.ok(&["detach", "--discard"]).contains("dropped slot walden"));
+    postgres.each(&[
+        "alter system reset synchronous_standby_names",
+        "select pg_reload_conf()",
+        "select pg_sleep(0.3)",
+    ]);
+    let second = Walden::new(&postgres);
+    second.once(&[]);
+    assert!(first.ok(&["detach"]).contains("not this archive's own"));
+    first.fails(2, &["recover"], &["may now belong to something else"]);
+    second.once(&[]);
+}
+
+#[test]
+fn a_publication_that_was_made_anew_is_a_hole_on_every_version() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key); create publication p for table t",
+        &["--publication", "p"],
+    );
+    postgres.each(&["drop publication p", "insert into t values (1)", "create publication p for table t"]);
+    // 18 skips what had no publication. Earlier versions cannot read past it.
+    assert_eq!(walden.outcome(&["run", "--once"]).0, Some(if major_version() >= 18 { 0 } else { 3 }));
+    walden.ok(&["recover"]);
+    walden.fails(3, &["changes"], &["are missing"]);
+    walden.assert_equals_source(&postgres, &["t"]);
+}
+
+#[test]
+fn recover_does_not_guess_at_an_excluded_column_that_was_renamed() {
+    let (old, new) = (Postgres::start(&[]), Postgres::start(&[]));
+    let (walden, ..) = started(&old);
+    old.copy_by_dump_to(&new);
+    new.run("alter table t rename renamed to again");
+    let walden = walden.with("WALDEN_SOURCE", &new.url());
+    walden.fails(2, &["recover"], &["an excluded column of public.t", "--exclude-column"]);
+    walden.ok(&["recover", "--exclude-column", "t.again"]);
+    assert_eq!(walden.export("t", "latest"), captured(&new));
+}

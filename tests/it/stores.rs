@@ -180,6 +180,9 @@ fn a_profile_gives_credentials_that_are_renewed_in_mid_run() {
     eventually("they have expired several times", || {
         std::fs::read_to_string(walden.path("asked")).unwrap().lines().count() > 3
     });
+    std::fs::write(walden.path("credentials.sh"), "exit 1").unwrap();
+    eventually("they cannot be renewed", || walden.log().contains("could not be renewed"));
+    std::fs::write(walden.path("credentials.sh"), script).unwrap();
     postgres.run("insert into t values (1)");
     eventually("the row is archived", || walden.changes(&[]).len() == 1);
     // That a new answer is really used shows when it is wrong.

@@ -16,7 +16,6 @@ use tracing::warn;
 
 pub(super) use bind::Binding;
 
-use super::continuity::hole;
 use super::publish;
 use crate::archive::Archive;
 use crate::columns::TypeInfo;
@@ -258,7 +257,7 @@ pub(super) fn require_publication(reading: &Reading, capture: &Capture) -> Resul
     let publishes_partitions =
         || reading.leaves().any(|(leaf, facts)| !facts.routes.is_empty() && leaf.root() != leaf.oid);
     match &reading.publication {
-        None => Err(hole(format_args!("publication {name} has been dropped"))),
+        None => Err(Error::stream_lost(format_args!("publication {name} has been dropped"))),
         Some(publication) if publication.via_root && publishes_partitions() => {
             Err(Error::settings(format_args!(
                 "publication {name} has publish_via_partition_root, which hides the truncation of a partition; \

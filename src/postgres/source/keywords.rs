@@ -68,6 +68,20 @@ pub(super) fn gather(text: &str, variable: Variables) -> Result<Keywords, String
         };
         return Err(format!("it has a parameter that walden does not know; {hint}"));
     }
+    // These tighten what libpq accepts, so passing over them would be less safe than the user thinks.
+    let unmet = ["PGREQUIREAUTH", "PGREQUIREPEER", "PGSSLCRL", "PGSSLCRLDIR"]
+        .into_iter()
+        .find(|name| variable(name).is_some());
+    let unmet = unmet
+        .or((variable("PGGSSENCMODE").as_deref() == Some("require")).then_some("PGGSSENCMODE"))
+        .or((variable("PGSSLMINPROTOCOLVERSION").as_deref() == Some("TLSv1.3"))
+            .then_some("PGSSLMINPROTOCOLVERSION"))
+        .or(in_home(".postgresql/root.crl", variable)
+            .filter(|path| path.exists())
+            .map(|_| "~/.postgresql/root.crl"));
+    if let Some(setting) = unmet {
+        return Err(format!("walden cannot enforce {setting}; remove it for walden if that is acceptable"));
+    }
     let from_variables =
         KEYWORDS.iter().filter_map(|(keyword, name)| Some((keyword.to_string(), variable(name)?)));
     Ok(from_variables.chain(keywords).collect())

@@ -58,6 +58,8 @@ pub(super) struct Host {
 pub struct Source {
     /// Connections go to the first; see [`Source::pinned`].
     hosts: Vec<Host>,
+    /// Whether several were given.
+    pub has_alternatives: bool,
     target: Target,
     pub(super) user: String,
     pub(super) database: String,
@@ -131,7 +133,7 @@ impl Source {
         let ssl_modes = {
             use SslMode::*;
             let (usual, require) = match root_certificates.as_deref() {
-                Some(path) if path == "system" => (VerifyFull, VerifyFull),
+                Some(path) if path == "system" => (VerifyFull, Require),
                 Some(_) => (Prefer, VerifyCa),
                 None => (Prefer, Require),
             };
@@ -162,7 +164,13 @@ impl Source {
             ]
         };
         let timeout = get("connect_timeout").map_or(Ok(15), |seconds| seconds.parse::<u16>());
+        let ssl_mode = one_of(&keywords, "sslmode", &ssl_modes)?;
+        // Anyone can get a certificate from a public authority, so without the name it proves nothing.
+        if ssl_mode != SslMode::VerifyFull && get("sslrootcert").is_some_and(|path| path == "system") {
+            return Err("sslrootcert=system needs sslmode=verify-full".into());
+        }
         Ok(Source {
+            has_alternatives: count > 1,
             hosts,
             target: one_of(&keywords, "target_session_attrs", &targets)?,
             user,
@@ -173,7 +181,7 @@ impl Source {
                 0 => Duration::MAX,
                 seconds => Duration::from_secs(seconds.into()),
             },
-            ssl_mode: one_of(&keywords, "sslmode", &ssl_modes)?,
+            ssl_mode,
             channel_binding: one_of(&keywords, "channel_binding", &bindings)?,
             root_certificates,
             client_certificate: file("sslcert", ".postgresql/postgresql.crt")
@@ -293,6 +301,12 @@ mod tests {
         ] {
             assert!(!parsed(text).unwrap_err().contains("hunter2"), "{text}");
         }
+        assert!(
+            parsed("host=h sslrootcert=system sslmode=prefer")
+                .unwrap_err()
+                .contains("needs sslmode=verify-full")
+        );
+        assert!(Source::parse("host=h", &|name| (name == "PGREQUIREAUTH").then(|| "md5".into())).is_err());
         assert!(parsed("postgres://h/d?sslmod=require").unwrap_err().contains("did you mean sslmode?"));
     }
 }
