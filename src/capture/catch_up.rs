@@ -13,12 +13,13 @@ use bytesize::ByteSize;
 use tracing::{debug, info};
 
 use super::decoder::Input;
+use super::windows::Yield;
 use super::{Settings, Shared};
 use crate::archive::Durable;
 use crate::error::{Error, Result};
 use crate::model::Lsn;
 use crate::postgres::slot::{self, Slot};
-use crate::postgres::{Chunk, Sql, Volume, Wire, server};
+use crate::postgres::{Chunk, Sql, Wire, server};
 use crate::runtime::lock;
 
 pub(super) struct CatchUp<'a> {
@@ -117,10 +118,12 @@ impl CatchUp<'_> {
         let mut wire = Wire::for_sql(&self.settings.source)?;
         wire.limit_temporary_files(self.settings.windows.temporary_space)?;
         wire.copy_slot(self.slot_name)?;
+        let mut spilled = 0;
         while let Some((start, end)) = self.next_window(&mut wire, schedule)? {
-            let (mut interrupted, mut volume) = (false, Volume::default());
+            let (mut interrupted, mut volume) = (false, Yield::default());
             let mut hand_over = |chunk: Option<Chunk>| {
-                chunk.iter().for_each(|chunk| volume.add(chunk));
+                let (messages, bytes) = chunk.as_ref().map(Chunk::volume).unwrap_or_default();
+                (volume.messages, volume.bytes) = (volume.messages + messages, volume.bytes + bytes);
                 let goes_on = match chunk {
                     Some(chunk) => relay.await_turn(start) && self.inbox.send(Input::Chunk(chunk)).is_ok(),
                     None => !relay.has_failed_by(start) && !self.shared.finished.load(Relaxed),
@@ -135,9 +138,12 @@ impl CatchUp<'_> {
             }
             lock(&relay.turn).delivered = end;
             relay.changed.notify_all();
-            if volume.is_mostly_large_rows() {
-                lock(schedule).closed = true;
-                return Err(Some(Error::transient("the rows are so large that the stream is faster")));
+            let spilled_before = std::mem::replace(&mut spilled, wire.spilled_by_copy()?);
+            volume.spilled = spilled.saturating_sub(spilled_before);
+            if let Some(reason) = self.settings.windows.reason_to_stop(&volume) {
+                // A window that is being handed over by now is cut off, which the decoder allows for.
+                relay.fail(end);
+                return Err(Some(Error::transient(reason)));
             }
         }
         Ok(())

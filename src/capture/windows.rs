@@ -10,6 +10,18 @@ const MIB: u64 = 1 << 20;
 /// boundary, which is a multiple of this, the two agree.
 const ALIGNMENT: u64 = 64 << 10;
 
+/// Above this, the stream's cost for each message is less than a window's for its temporary file.
+const LARGE_ROW: u64 = 16 << 10;
+
+/// What decoding one window came to.
+#[derive(Default)]
+pub(super) struct Yield {
+    pub messages: u64,
+    pub bytes: u64,
+    /// What the server wrote to disk of transactions that were still open.
+    pub spilled: u64,
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct WindowLimits {
     /// A smaller backlog is streamed.
@@ -32,6 +44,17 @@ impl WindowLimits {
             largest,
             most_reread: (4 * largest).max(1024 * MIB),
             temporary_space: (8 * largest).max(2048 * MIB),
+        }
+    }
+
+    /// Why the stream should take over after such a window, if it should.
+    pub(super) fn reason_to_stop(&self, window: &Yield) -> Option<&'static str> {
+        if window.bytes > window.messages.max(1) * LARGE_ROW {
+            Some("the rows are so large that the stream is faster")
+        } else if window.spilled > (self.largest / 4).max(2 * window.bytes) {
+            Some("the server would spill a very large transaction again for each window")
+        } else {
+            None
         }
     }
 

@@ -66,16 +66,17 @@ fn number(digits: &[u8]) -> Option<i64> {
 pub(super) fn print(days: i64, time: Option<i64>, zoned: bool, out: &mut Vec<u8>) {
     let (year, month, day) = civil(days);
     padded(if year > 0 { year } else { 1 - year }, 4, out);
-    for part in [month, day] {
-        out.push(b'-');
-        padded(part, 2, out);
-    }
+    let two_digits =
+        |separator, value: i64| [separator, b'0' + (value / 10) as u8, b'0' + (value % 10) as u8];
+    out.extend_from_slice([two_digits(b'-', month), two_digits(b'-', day)].as_flattened());
     if let Some(micros) = time {
         let (seconds, fraction) = (micros / 1_000_000, micros % 1_000_000);
-        for (separator, part) in [(b' ', seconds / 3600), (b':', seconds / 60 % 60), (b':', seconds % 60)] {
-            out.push(separator);
-            padded(part, 2, out);
-        }
+        let clock = [
+            two_digits(b' ', seconds / 3600),
+            two_digits(b':', seconds / 60 % 60),
+            two_digits(b':', seconds % 60),
+        ];
+        out.extend_from_slice(clock.as_flattened());
         if fraction != 0 {
             out.push(b'.');
             padded(fraction, 6, out);
@@ -103,9 +104,12 @@ fn civil(days: i64) -> (i64, i64, i64) {
     if month < 10 { (year, month + 3, day) } else { (year + 1, month - 9, day) }
 }
 
-fn padded(value: i64, width: usize, out: &mut Vec<u8>) {
-    let mut buffer = itoa::Buffer::new();
-    let digits = buffer.format(value).as_bytes();
-    out.extend((digits.len()..width).map(|_| b'0'));
-    out.extend_from_slice(digits);
+#[inline]
+fn padded(mut value: i64, width: usize, out: &mut Vec<u8>) {
+    let (mut digits, mut start) = ([b'0'; 20], 20);
+    while value > 0 {
+        start -= 1;
+        (digits[start], value) = (b'0' + (value % 10) as u8, value / 10);
+    }
+    out.extend_from_slice(&digits[start.min(20 - width)..]);
 }

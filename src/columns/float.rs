@@ -35,7 +35,13 @@ pub(super) fn print<F: Float>(value: F, out: &mut Vec<u8>) {
     if wide.is_infinite() {
         return out.extend_from_slice(b"Infinity");
     }
-    let mut decimal = Decimal::parse(ryu::Buffer::new().format_finite(value));
+    let mut buffer = ryu::Buffer::new();
+    let shortest = buffer.format_finite(value).trim_start_matches('-');
+    // In this range the two spell a number alike.
+    if (1e-3..1e6).contains(&wide.abs()) {
+        return out.extend_from_slice(shortest.strip_suffix(".0").unwrap_or(shortest).as_bytes());
+    }
+    let mut decimal = Decimal::parse(shortest);
     // Ryu accepts a decimal exactly halfway to the next float; Postgres's copy of it takes more digits.
     let mut places = decimal.digits.checked_ilog10().unwrap_or(0) as usize;
     while decimal.is_halfway::<F>(wide.abs()) {

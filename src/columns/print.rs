@@ -110,6 +110,11 @@ impl<'a> Cells<'a> {
             Typed::Int16(_) | Typed::Int32(_) | Typed::Int64(_) => self.print(row, out),
             Typed::Float32(values) if values[row].is_finite() => self.print(row, out),
             Typed::Float64(values) if values[row].is_finite() => self.print(row, out),
+            Typed::Text(values) if !needs_json_escapes(values.value(row)) => {
+                out.push(b'"');
+                self.print(row, out);
+                out.push(b'"');
+            }
             Typed::Text(values) => {
                 serde_json::to_writer(out, values.value(row)).expect("a Vec takes every write")
             }
@@ -151,6 +156,11 @@ impl<'a> Cells<'a> {
             }
         }
     }
+}
+
+/// Without a branch for each byte, so that it is vectorised.
+fn needs_json_escapes(text: &str) -> bool {
+    text.bytes().fold(false, |found, byte| found | (byte < b' ') | (byte == b'"') | (byte == b'\\'))
 }
 
 fn each_element(

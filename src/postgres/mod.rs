@@ -22,5 +22,5 @@ pub use copy::{CopyColumn, CopyJob, CopyOutcome, CopySession, ExportedSnapshot};
 pub use errors::NOT_NOW;
 pub use source::Source;
 pub use sql::Sql;
-pub use stream::{Chunk, Item, Stream, Volume};
+pub use stream::{Chunk, Item, Stream};
 pub use wire::Wire;

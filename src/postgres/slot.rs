@@ -174,6 +174,12 @@ impl Wire {
         Ok(restart)
     }
 
+    /// How much of unfinished transactions the server has written to disk for this connection's copy.
+    pub fn spilled_by_copy(&mut self) -> Result<u64> {
+        let name = temporary_name(self, "copy");
+        value(&self.query(&format!("select coalesce(sum(spill_bytes), 0) from pg_stat_replication_slots where slot_name = '{name}'"))?, 0)
+    }
+
     /// Caps this connection's temporary files on the source. Only a superuser may.
     pub fn limit_temporary_files(&mut self, bytes: u64) -> Result<()> {
         let kilobytes = bytes / 1024;

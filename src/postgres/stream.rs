@@ -7,7 +7,7 @@ use postgres_protocol::message::frontend;
 
 use super::errors::{OBJECT_IN_USE, connection_lost};
 use super::frames::{binary_row, copy_data, take_field};
-use super::wire::{SMALL_FRAME, value};
+use super::wire::value;
 use super::{Wire, slot};
 use crate::archive::Durable;
 use crate::error::Result;
@@ -34,28 +34,15 @@ pub enum Item<'a> {
     Reached(Lsn),
 }
 
-/// Counts what a window gave, to tell whether the next is worth having.
-#[derive(Default)]
-pub struct Volume {
-    messages: usize,
-    bytes: usize,
-}
-
-impl Volume {
-    pub fn add(&mut self, chunk: &Chunk) {
-        if let Chunk::Window(frames) = chunk {
-            (self.messages, self.bytes) =
-                (self.messages + copy_data(frames).count(), self.bytes + frames.len());
+impl Chunk {
+    /// How many messages and bytes it has, if it is part of a window.
+    pub fn volume(&self) -> (u64, u64) {
+        match self {
+            Chunk::Window(frames) => (copy_data(frames).count() as u64, frames.len() as u64),
+            _ => (0, 0),
         }
     }
 
-    /// Then the stream's cost for each message is less than a window's for its temporary file.
-    pub fn is_mostly_large_rows(&self) -> bool {
-        self.bytes > self.messages * SMALL_FRAME
-    }
-}
-
-impl Chunk {
     pub fn try_for_each(&self, mut each: impl FnMut(Item) -> Result<()>) -> Result<()> {
         match self {
             Chunk::Stream(frames) => copy_data(frames).filter_map(stream_item).try_for_each(each),

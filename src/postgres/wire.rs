@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 
 const BUFFER_BYTES: usize = 1 << 20;
 /// Above this, what the server pays for each frame is little beside what it pays for the bytes.
-pub(super) const SMALL_FRAME: usize = 16 << 10;
+const SMALL_FRAME: usize = 16 << 10;
 /// `COPY` sends 8 kB at a time, and can fill the socket's buffers within a few of these.
 const COPY_PAUSE: Duration = Duration::from_millis(1);
 /// How often a long wait looks up to see whether it should end.

@@ -168,3 +168,22 @@ fn a_run_that_falls_behind_goes_back_to_windows() {
     run.terminate();
     walden.ok(&["verify"]);
 }
+
+#[test]
+fn a_giant_transaction_or_large_rows_mean_the_stream() {
+    let postgres = Postgres::start(&["logical_decoding_work_mem=256kB"]);
+    postgres.run(&format!("{BULK}; alter table bulk alter v set storage external"));
+    let walden = Walden::new(&postgres).with("WALDEN_CATCH_UP_WINDOW", "2MiB");
+    walden.once(&[]);
+    add_bulk(&postgres, 1, 200_000);
+    assert!(walden.once(&[]).contains("streaming the rest: the server would spill"));
+    for _ in 0..100 {
+        postgres.run("insert into bulk (v) values (repeat('x', 100000))");
+    }
+    assert!(walden.once(&[]).contains("streaming the rest: the rows are so large"));
+    let counts = duckdb(&format!(
+        "select count(*) as rows, count(*) filter (id = _seq) as in_place from {}",
+        walden.glob("public.bulk")
+    ));
+    assert_eq!(pick(&counts, &["rows", "in_place"]), ["200100 200100"]);
+}

@@ -23,6 +23,8 @@ const WRITERS: usize = 3;
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Flaw {
     None,
+    /// walden's own probe has to catch this one.
+    StoreIgnoresTheCondition,
     LogIgnoresTheCondition,
     AcknowledgesBeforeCommitting,
     SweepsBeforeClaiming,
@@ -160,7 +162,9 @@ impl Faulty {
 #[async_trait]
 impl ObjectStore for Faulty {
     async fn put_opts(&self, path: &Path, payload: PutPayload, mut options: PutOptions) -> Result<PutResult> {
-        if self.world.flaw == Flaw::LogIgnoresTheCondition && path.as_ref().starts_with(paths::LOG) {
+        if self.world.flaw == Flaw::StoreIgnoresTheCondition
+            || (self.world.flaw == Flaw::LogIgnoresTheCondition && path.as_ref().starts_with(paths::LOG))
+        {
             options.mode = PutMode::Overwrite;
         }
         let conditional = options.mode == PutMode::Create;
@@ -404,6 +408,7 @@ fn a_schedule_is_the_same_every_time() {
 #[test]
 fn each_flaw_in_the_protocol_is_caught() {
     for (flaw, sign) in [
+        (Flaw::StoreIgnoresTheCondition, "ignores conditional writes"),
         (Flaw::LogIgnoresTheCondition, "does not continue the log"),
         (Flaw::AcknowledgesBeforeCommitting, "past the archive"),
         (Flaw::SweepsBeforeClaiming, "is missing"),
