@@ -7,7 +7,7 @@ use arrow_array::RecordBatch;
 
 use super::tracker::{Binding, Place};
 use super::uploads::{Upload, Uploads};
-use crate::columns::{BinaryForm, ChangeBuilder, Op, Stamp};
+use crate::columns::{ChangeBuilder, Op, Stamp};
 use crate::encode::BATCH_BYTES;
 use crate::error::Result;
 use crate::manifest::{ChangeRange, DataFile, JobId, Table, TableId, paths};
@@ -183,9 +183,9 @@ impl Buffer {
             match (change.new[*source], change.old.get(*source)) {
                 // The old row has the value if the column is part of the replica identity.
                 (Value::Text(text), _) | (Value::Unchanged, Some(&Value::Text(text))) => {
-                    self.builder.push_value(column, BinaryForm::Text, Some(text))?
+                    self.builder.push_value(column, Some(text))?
                 }
-                (Value::Null, _) => self.builder.push_value(column, BinaryForm::Text, None)?,
+                (Value::Null, _) => self.builder.push_value(column, None)?,
                 (Value::Unchanged, _) => {
                     self.builder.push_unchanged(column)?;
                     unchanged = true;

@@ -12,7 +12,7 @@ use arrow_schema::SchemaRef;
 
 use super::builder::trimmed;
 use super::rows::{entries_by_row, raw_column};
-use super::{BinaryForm, RowsBuilder, fields};
+use super::{RowsBuilder, fields};
 use crate::error::Result;
 use crate::model::{Column, Lsn, Seq, Time};
 
@@ -94,8 +94,8 @@ impl ChangeBuilder {
     }
 
     #[inline]
-    pub fn push_value(&mut self, column: usize, form: BinaryForm, bytes: Option<&[u8]>) -> Result<()> {
-        self.new.push_binary(column, form, bytes)
+    pub fn push_value(&mut self, column: usize, text: Option<&[u8]>) -> Result<()> {
+        self.new.push_text(column, text)
     }
 
     pub fn push_unchanged(&mut self, column: usize) -> Result<()> {

@@ -174,10 +174,9 @@ impl<'a> History<'a> {
         let sql = match self.random.u32(..20) {
             0..4 => {
                 let (sql, planned) = self.ddl();
-                effects.extend(planned.into_iter().filter({
-                    let done = session.try_run(&sql).is_ok();
-                    move |_| done
-                }));
+                if session.try_run(&sql).is_ok() {
+                    effects = planned;
+                }
                 sql
             }
             4..6 if self.open.len() < 2 => {

@@ -69,10 +69,8 @@ fn files_and_their_filter_give_exactly_the_range() {
 fn the_log_lists_the_manifests_of_a_range() {
     let (_postgres, walden, points) = five_transactions();
     let all = walden.ok(&["log"]);
-    assert!(
-        all.contains("6 changes in 6 transactions, to seq:6") || all.contains("6 changes in 3 transactions"),
-        "{all}"
-    );
+    // The marks between them are transactions too.
+    assert!(all.contains("6 changes in 6 transactions, to seq:6"), "{all}");
     assert_eq!(all.lines().count(), walden.files_under("_walden/log").len());
     let holding = walden.json_lines(&["log", "--json", "--from", &points[3].0, "--to", "seq:9"]);
     assert_eq!(

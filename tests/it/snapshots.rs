@@ -79,9 +79,9 @@ fn is_copying_slow(postgres: &Postgres) -> bool {
 fn a_crash_keeps_the_finished_tables_and_doubles_nothing_since_15() {
     let (postgres, walden) = with_a_slow_table();
     let holder = postgres.session();
-    // Takes effect at the snapshot's next attempt, so that `slow` cannot finish before the kill.
     let run = walden.start(&[]);
     eventually("the copy has begun", || is_copying_slow(&postgres));
+    // walden gives way, so `slow` cannot finish before the kill.
     holder.run("begin; lock slow");
     eventually("one table is done", || walden.snapshot_count() == 1);
     run.signal(Signal::SIGKILL);
