@@ -106,6 +106,8 @@ SHAPES = {
     "open-transaction": replace(ORDERS, changes=2_000_001, open_transaction=True),
     "tls": replace(ORDERS, tls=True),
     "minio-50ms": replace(ORDERS, round_trip=0.05),
-    "one-transaction": Workload(10_000_000, ORDERS_TABLE, insert_orders(10_000_000, per_transaction=10_000_000)),
+    "one-transaction": Workload(
+        10_000_000, ORDERS_TABLE, insert_orders(10_000_000, per_transaction=10_000_000)
+    ),
     "ten-times": Workload(20_000_000, ORDERS_TABLE, insert_orders(20_000_000)),
 }
