@@ -1,6 +1,8 @@
 """Times walden beside its peers. Only ratios within one run mean anything."""
 
 import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import drain
 import latency
@@ -28,11 +30,13 @@ def main() -> None:
     parts = [part for name in options.parts or ["reference"] for part in groups.get(name, [name])]
     if unknown := set(parts) - set(groups["all"]):
         parser.error(f"there is no part {unknown.pop()}")
+    # A child's peak memory starts at its parent's, so each part gets a fresh, small one.
     for part in parts:
-        if part in backlogs:
-            drain.compare(part, backlogs[part], options.runs, options.peers)
-        else:
-            OTHERS[part](options.runs)
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            if part in backlogs:
+                fresh.submit(drain.compare, part, backlogs[part], options.runs, options.peers).result()
+            else:
+                fresh.submit(OTHERS[part], options.runs).result()
 
 
 if __name__ == "__main__":

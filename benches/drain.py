@@ -108,7 +108,7 @@ def rivet(postgres: Postgres, workload: str) -> Contender:
             "Rivet, to Parquet", [*command, "--table", "orders", "--output", "archive"], prepare=prepare
         )
     return Contender(
-        "Rivet, to JSON Lines", command, prepare=prepare, count=lambda output: output.count("\n")
+        "Rivet, to JSON Lines", ["sh", "-c", '"$@" | wc -l', "sh", *command], prepare=prepare, count=int
     )
 
 
