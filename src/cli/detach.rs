@@ -10,9 +10,6 @@ use crate::error::Result;
 
 #[derive(Args)]
 pub(super) struct Detach {
-    /// The database [default: the PG* variables]
-    #[arg(long, value_name = "URL")]
-    source: Option<String>,
     #[command(flatten)]
     common: Common,
     /// Do not first archive the changes that the slot still holds
@@ -24,7 +21,7 @@ pub(super) struct Detach {
 
 impl Detach {
     pub fn execute(self) -> Result<()> {
-        let settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
+        let settings = self.reading.settings(self.common.store()?)?;
         let live = stopped_by_signals()?;
         let detached =
             with_progress(Some(&live), &live.snapshot, || capture::detach(&settings, &live, self.discard))?;

@@ -116,9 +116,12 @@ pub(super) struct Memory {
     pub memory: usize,
 }
 
-/// How the source is read.
+/// The source, and how it is read.
 #[derive(Args)]
 pub(super) struct Reading {
+    /// The database: postgres://user@host/database or a keyword string [default: the PG* variables]
+    #[arg(long, value_name = "URL", display_order = 0)]
+    source: Option<String>,
     #[command(flatten)]
     pub memory: Memory,
     /// Connections that decode a backlog at once; 0 for the stream alone
@@ -133,9 +136,9 @@ pub(super) struct Reading {
 }
 
 impl Reading {
-    pub fn settings(&self, source: Option<&str>, store: Store) -> Result<Settings> {
+    pub fn settings(&self, store: Store) -> Result<Settings> {
         Ok(Settings {
-            source: Source::new(source)?,
+            source: Source::new(self.source.as_deref())?,
             store,
             choices: Choices::default(),
             once: true,

@@ -12,9 +12,6 @@ use crate::model::ColumnPattern;
 
 #[derive(Args)]
 pub(super) struct Recover {
-    /// The database [default: the PG* variables]
-    #[arg(long, value_name = "URL")]
-    source: Option<String>,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -28,7 +25,7 @@ pub(super) struct Recover {
 
 impl Recover {
     pub fn execute(self) -> Result<()> {
-        let mut settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
+        let mut settings = self.reading.settings(self.common.store()?)?;
         let selection = self.tables.selection();
         (settings.choices.tables, settings.choices.exclude) = (selection.tables, selection.exclude);
         settings.choices.exclude_columns = List::flatten(&self.exclude_column);

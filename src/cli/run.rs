@@ -19,9 +19,6 @@ use crate::runtime::{block_on, lock, spawn};
 
 #[derive(Args)]
 pub(super) struct Run {
-    /// The database: postgres://user@host/database or a keyword string [default: the PG* variables]
-    #[arg(long, value_name = "URL")]
-    source: Option<String>,
     #[command(flatten)]
     common: Common,
     /// Archive all that was committed before now, finish the snapshots that are due, and exit
@@ -67,7 +64,7 @@ impl Run {
             keyless: self.keyless,
             snapshots: self.no_snapshot.then_some(false),
         };
-        let settings = self.reading.settings(self.source.as_deref(), self.common.store()?)?;
+        let settings = self.reading.settings(self.common.store()?)?;
         let settings = Settings { choices, once: self.once, flush_interval: self.flush_interval, ..settings };
         let live = stopped_by_signals()?;
         with_progress(Some(&live), &live.snapshot, || capture::run(&settings, &live))?;

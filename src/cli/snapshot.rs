@@ -12,9 +12,6 @@ use crate::model::Point;
 
 #[derive(Args)]
 pub(super) struct Snapshot {
-    /// The database [default: the PG* variables]
-    #[arg(long, value_name = "URL")]
-    source: Option<String>,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -26,7 +23,7 @@ pub(super) struct Snapshot {
 impl Snapshot {
     pub fn execute(self) -> Result<()> {
         let mut archive = self.common.open()?;
-        let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?;
+        let settings = self.reading.settings(archive.store().clone())?;
         let (_, chosen) =
             self.tables.selection().state_at(&archive, Point::Position(archive.extent()?.1.position))?;
         for chosen in chosen.iter().filter(|chosen| chosen.named) {

@@ -13,12 +13,12 @@ use crate::postgres::ExportedSnapshot;
 use crate::snapshot::Copier;
 
 const DIFFERENCES_SHOWN: usize = 20;
+const SOURCE_HELP: &str = "Also compare every row of the chosen tables with this database. Only the flag does this, \
+    not the variable or the file";
 
 #[derive(Args)]
+#[command(mut_arg("source", |flag| flag.help(SOURCE_HELP)))]
 pub(super) struct Verify {
-    /// Also compare every row of the chosen tables with this database. Only the flag does this, not the variable or the file
-    #[arg(long, value_name = "URL")]
-    source: Option<String>,
     #[command(flatten)]
     common: Common,
     #[command(flatten)]
@@ -71,7 +71,7 @@ impl Verify {
     }
 
     fn compare(&self, archive: &Archive) -> Result<SourceReport> {
-        let settings = self.reading.settings(self.source.as_deref(), archive.store().clone())?.pinned()?;
+        let settings = self.reading.settings(archive.store().clone())?.pinned()?;
         let publication = archive.state().capture.as_ref().map_or("", |capture| &capture.publication);
         // The snapshot first, so that the archive can then be brought past its point.
         let exported =
