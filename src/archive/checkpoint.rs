@@ -30,7 +30,7 @@ pub(super) async fn segment(store: &Store, reference: &SegmentRef) -> Result<Seg
     read(store, &reference.path).await?.ok_or_else(|| missing(store, &reference.path))
 }
 
-async fn read<T: serde::de::DeserializeOwned>(store: &Store, path: &str) -> Result<Option<T>> {
+pub(super) async fn read<T: serde::de::DeserializeOwned>(store: &Store, path: &str) -> Result<Option<T>> {
     store.get(path).await?.map(|bytes| manifest::parse(&store.url_of(path), &bytes)).transpose()
 }
 

@@ -90,12 +90,7 @@ impl Archive {
     }
 
     async fn try_manifest(&self, number: u64) -> Result<Option<Manifest>> {
-        let path = paths::manifest(number);
-        self.store
-            .get(&path)
-            .await?
-            .map(|bytes| manifest::parse(&self.store.url_of(&path), &bytes))
-            .transpose()
+        checkpoint::read(&self.store, &paths::manifest(number)).await
     }
 
     pub fn manifest(&self, number: u64) -> Result<Manifest> {

@@ -15,7 +15,7 @@ use crate::archive::Store;
 use crate::error::{Error, Failure, Result};
 use crate::manifest::{Attribute, DataFile, JobId, Leaf, Snapshot, Table, TableId, paths};
 use crate::model::{Lsn, Position};
-use crate::postgres::{ExportedSnapshot, Source, server};
+use crate::postgres::{ExportedSnapshot, server};
 use crate::runtime::block_on;
 use crate::snapshot::{self, Copier, CopyProgress, LeafCopy};
 
@@ -28,7 +28,6 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(300);
 type Requests = BTreeMap<TableId, Position>;
 
 pub(super) struct Snapshots {
-    source: Source,
     store: Store,
     copier: Copier,
     part_bytes: u64,
@@ -70,7 +69,6 @@ enum Event {
 impl Snapshots {
     pub fn new(settings: &Settings, store: Store, job: JobId, progress: Arc<CopyProgress>) -> Snapshots {
         Snapshots {
-            source: settings.source.clone(),
             copier: Copier {
                 source: settings.source.clone(),
                 workers: settings.snapshot_workers,
@@ -231,15 +229,15 @@ impl Snapshots {
         info!(tables = places.len(), "taking a snapshot, which waits for transactions that are open now");
         let (sender, events) = channel();
         let copier = Copier { cancel: Arc::default(), ..self.copier.clone() };
-        let (source, store, publication, cancel) =
-            (self.source.clone(), self.store.clone(), publication.to_string(), copier.cancel.clone());
+        let (store, publication, cancel) =
+            (self.store.clone(), publication.to_string(), copier.cancel.clone());
         let part_bytes = self.part_bytes;
         // Never joined: it may be waiting for the source when we are told to stop.
         std::thread::spawn(move || {
             let copy = || {
                 let oids: std::collections::HashSet<_> = oids.into_iter().collect();
                 let exported = Arc::new(ExportedSnapshot::take(
-                    &source,
+                    &copier.source,
                     &publication,
                     &|oid, _| oids.contains(&oid),
                     &copier.cancel,

@@ -216,11 +216,14 @@ impl Table {
         self.snapshots.iter().filter(move |snapshot| snapshot.leaf == leaf)
     }
 
+    /// The holes across which a leaf cannot be replayed.
+    pub fn breaks(&self, leaf: LeafId) -> impl DoubleEndedIterator<Item = &Hole> {
+        self.holes.iter().filter(move |hole| hole.kind == HoleKind::State && hole.concerns(leaf))
+    }
+
     /// The first hole that keeps a snapshot at `from` from being replayed up to `to`.
     pub fn break_between(&self, leaf: LeafId, from: Position, to: Position) -> Option<&Hole> {
-        self.holes
-            .iter()
-            .find(|hole| hole.kind == HoleKind::State && hole.concerns(leaf) && hole.overlaps(from, to))
+        self.breaks(leaf).find(|hole| hole.overlaps(from, to))
     }
 
     /// What a manifest must say to bring `recorded` up to this.

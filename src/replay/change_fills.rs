@@ -10,7 +10,7 @@ use super::fold::{Fold, Purpose};
 use super::pieces::Pieces;
 use super::plan::{LeafPlan, columns_by_id};
 use crate::error::Result;
-use crate::manifest::{DataFile, HoleKind, Leaf, LeafId, Table, TableId};
+use crate::manifest::{DataFile, Leaf, LeafId, Table, TableId};
 use crate::model::Position;
 use crate::scratch::Scratch;
 
@@ -45,8 +45,8 @@ impl<'a> Fills<'a> {
         let table = self.changes.chosen(file).table;
         let leaf = table.leaf(file.leaf);
         // No value is carried across a hole, and past a snapshot none needs to be.
-        let holes = table.holes.iter().filter(|hole| hole.kind == HoleKind::State && hole.concerns(leaf.id));
-        let mut edges: Vec<_> = holes.flat_map(|hole| [Some(hole.from), hole.to]).flatten().collect();
+        let mut edges: Vec<_> =
+            table.breaks(leaf.id).flat_map(|hole| [Some(hole.from), hole.to]).flatten().collect();
         edges.extend(
             table
                 .snapshots_of(leaf.id)

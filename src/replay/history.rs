@@ -11,7 +11,7 @@ use super::{Chosen, Moment};
 use crate::archive::Archive;
 use crate::columns::{Raw, Rows, fields};
 use crate::error::{Error, Result};
-use crate::manifest::{HoleKind, Leaf, Snapshot, Table};
+use crate::manifest::{Leaf, Snapshot, Table};
 use crate::model::{Column, Position, Time};
 use crate::runtime::share_out;
 
@@ -170,10 +170,7 @@ fn require_unbroken(archive: &Archive, chosen: &Chosen, start: Position, end: Po
         if let Some(first) = usable.next().filter(|first| *first > start)
             && !plan::is_empty_until_its_snapshot(archive, table, leaf, first)?
         {
-            let hole = table
-                .holes
-                .iter()
-                .rfind(|hole| hole.kind == HoleKind::State && hole.concerns(leaf.id) && hole.from < first);
+            let hole = table.breaks(leaf.id).rfind(|hole| hole.from < first);
             faults.push((
                 first,
                 hole.map_or_else(|| format!("{} has no earlier snapshot", leaf.name), |hole| hole.describe()),
@@ -205,9 +202,7 @@ fn unbroken_stretches<'a>(
         .filter(|hole| hole.leaf == Some(leaf.id) && leaf.until.is_some_and(|until| hole.to == Some(until)));
     let to = last_known.map(|hole| hole.from).chain(leaf.until).fold(to, Ord::min);
     for snapshot in table.snapshots_of(leaf.id).filter(|snapshot| snapshot.position <= to) {
-        let breaks = table.holes.iter().filter(|hole| {
-            hole.kind == HoleKind::State && hole.concerns(leaf.id) && hole.overlaps(snapshot.position, to)
-        });
+        let breaks = table.breaks(leaf.id).filter(|hole| hole.overlaps(snapshot.position, to));
         let end = breaks.map(|hole| hole.from).fold(to, Ord::min);
         match stretches.last_mut() {
             _ if end < start.max(snapshot.position) => {}
