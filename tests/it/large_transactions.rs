@@ -170,3 +170,25 @@ fn a_full_spill_disk_is_a_clear_error_and_loses_nothing() {
     walden.once(&[]);
     assert_eq!(inserted(&walden), "1-60001");
 }
+
+/// They share one LSN in the WAL, so only their arrival orders them.
+#[test]
+fn the_rows_of_one_copy_keep_their_order() {
+    let (postgres, walden) = streaming();
+    postgres.run("copy t (id) from program 'seq 501 1000; seq 1 500'");
+    walden.once(&[]);
+    assert_eq!(inserted(&walden), "501-1000 1-500");
+}
+
+/// PostgreSQL 18 may then send a stream abort, although windows ask for no streaming.
+#[test]
+fn large_rollbacks_that_windows_read_leave_nothing() {
+    let (postgres, walden) = streaming();
+    let (kept, lost) = (insert(1, 2), insert(1000, 20_000));
+    postgres.run(&format!("begin; {lost}; rollback"));
+    postgres.run(&format!("begin; {kept}; savepoint s; {lost}; rollback to s; {}; commit", insert(3, 1)));
+    let walden = walden.with("WALDEN_CATCH_UP_WORKERS", "1");
+    let log = walden.once(&[]);
+    assert!(log.contains("catching up in windows") && !log.contains("streaming the rest"), "{log}");
+    assert_eq!(inserted(&walden), "1-3");
+}
