@@ -179,11 +179,15 @@ fn a_hung_store_does_not_hold_up_the_servers_shutdown() {
         postgres.value("select count(flush_lsn) from pg_stat_replication") == "1"
     });
     minio.server.signal(Signal::SIGSTOP);
-    for batch in 0..30 {
-        postgres.run(&format!("insert into t select {batch} * 1000 + n, repeat(md5(n::text), 60) from generate_series(1, 1000) n"));
-    }
+    // How much walden and the sockets take in first depends on the machine, so the load goes on until they are full.
+    let (mut rows, mut sent, mut stuck) = (1, String::new(), 0);
     eventually("walden has stopped reading", || {
-        postgres.value("select count(*) from pg_stat_activity where wait_event = 'WalSenderWriteData'") == "1"
+        postgres.run(&format!("insert into t select {rows} + n, repeat(md5(n::text), 60) from generate_series(0, 499) n"));
+        rows += 500;
+        let blocked = "select max(sent_lsn) from pg_stat_replication join pg_stat_activity using (pid) where wait_event = 'WalSenderWriteData'";
+        let before = std::mem::replace(&mut sent, postgres.value(blocked));
+        stuck = if sent == before && !sent.is_empty() { stuck + 1 } else { 0 };
+        stuck == 20
     });
     let started = Instant::now();
     postgres.stop("fast");
@@ -191,7 +195,7 @@ fn a_hung_store_does_not_hold_up_the_servers_shutdown() {
     minio.server.signal(Signal::SIGCONT);
     postgres.start_again(&[]);
     eventually("walden has caught up", || {
-        walden.json_lines(&["log", "--json"]).pop().unwrap()["after"]["last_seq"] == 30_001
+        walden.json_lines(&["log", "--json"]).pop().unwrap()["after"]["last_seq"] == rows
     });
     drop(run);
     walden.ok(&["verify", "--source", &postgres.url()]);
