@@ -22,11 +22,9 @@ def compare(name: str, workload: Workload, runs: int, with_peers: bool) -> None:
             servers.minio(postgres.folder / "minio", workload.round_trip)
         )
         contenders = [recvlogical(postgres, end), walden(postgres, "walden", [], bucket or {})]
+        contenders.append(decoding_alone(postgres))
         if name in REFERENCE:
-            contenders += [
-                walden(postgres, "walden, stream alone", ["--catch-up-workers", "0"], {}),
-                decoding_alone(postgres),
-            ]
+            contenders.append(walden(postgres, "walden, stream alone", ["--catch-up-workers", "0"], {}))
             contenders += [rivet(postgres, name), debezium(postgres, workload.changes)] if with_peers else []
         race(name, workload.changes, contenders, postgres, runs)
 

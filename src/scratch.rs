@@ -32,10 +32,26 @@ impl Extent {
 }
 
 impl Scratch {
+    /// Any file, to read as if it had been appended.
+    pub fn over(file: File, length: u64) -> Scratch {
+        Scratch { file: Ok(file).into(), length: length.into() }
+    }
+
+    pub fn whole(&self) -> Extent {
+        Extent { offset: 0, length: self.length.load(Ordering::Relaxed) as usize }
+    }
+
+    pub fn reserve(&self, length: usize) -> Extent {
+        Extent { offset: self.length.fetch_add(length as u64, Ordering::Relaxed), length }
+    }
+
+    pub fn write(&self, extent: Extent, bytes: &[u8]) -> Result<()> {
+        self.file()?.write_all_at(bytes, extent.offset).map_err(|error| failed(&error))
+    }
+
     pub fn append(&self, bytes: &[u8]) -> Result<Extent> {
-        let offset = self.length.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        self.file()?.write_all_at(bytes, offset).map_err(|error| failed(&error))?;
-        Ok(Extent { offset, length: bytes.len() })
+        let extent = self.reserve(bytes.len());
+        self.write(extent, bytes).map(|()| extent)
     }
 
     /// Replaces the content of `into`.

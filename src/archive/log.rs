@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::content::{Content, LARGEST_IN_MEMORY};
 use super::store::CONCURRENCY;
 use super::{Store, checkpoint};
 use crate::error::{Error, Result};
-use crate::manifest::{self, DataFile, Manifest, Progress, Segment, State, TableId, paths};
+use crate::manifest::{DataFile, Manifest, Progress, Segment, State, TableId, paths};
 use crate::model::Position;
 use crate::runtime::{block_on, spawn};
 
@@ -158,38 +158,37 @@ impl Archive {
     }
 
     /// A file's content, checked against its checksum.
-    pub fn fetch(&self, file: &DataFile) -> Result<Bytes> {
-        self.checked(file, block_on(self.store.get(&file.path))?)
+    pub fn fetch(&self, file: &DataFile) -> Result<Content> {
+        self.checked(file, block_on(self.store.get_content(&file.path))?)
     }
 
-    /// [`Archive::fetch`] for each file in turn, with about `memory` bytes of the next on their way.
+    /// [`Archive::fetch`] for each file in turn, with the next on their way.
     pub fn fetch_ahead<'a>(
         &'a self,
         files: &'a [DataFile],
         memory: usize,
-    ) -> impl Iterator<Item = Result<Bytes>> {
-        let largest = files.iter().map(|file| file.size as usize).max().unwrap_or_default();
+    ) -> impl Iterator<Item = Result<Content>> {
         let download = |file: &DataFile| {
             let (store, path) = (self.store.clone(), file.path.clone());
-            spawn(async move { store.get(&path).await })
+            spawn(async move { store.get_content(&path).await })
         };
-        let mut downloads =
-            stream::iter(files).map(download).buffered((memory / largest.max(1)).clamp(1, CONCURRENCY));
+        let ahead = (memory / LARGEST_IN_MEMORY as usize).clamp(1, CONCURRENCY);
+        let mut downloads = stream::iter(files).map(download).buffered(ahead);
         files.iter().map_while(move |file| {
             let found = block_on(downloads.next())?.map_err(Error::transient).flatten();
             Some(found.and_then(|found| self.checked(file, found)))
         })
     }
 
-    fn checked(&self, file: &DataFile, found: Option<Bytes>) -> Result<Bytes> {
-        let bytes = found.ok_or_else(|| missing(&self.store, &file.path))?;
-        if bytes.len() as u64 != file.size || manifest::checksum(&bytes) != file.checksum {
+    fn checked(&self, file: &DataFile, found: Option<Content>) -> Result<Content> {
+        let content = found.ok_or_else(|| missing(&self.store, &file.path))?;
+        if content.size() as u64 != file.size || content.checksum()? != file.checksum {
             return Err(Error::needs_person(format_args!(
                 "{} is damaged: it does not match its checksum; restore it from a backup",
                 self.store.url_of(&file.path)
             )));
         }
-        Ok(bytes)
+        Ok(content)
     }
 }
 

@@ -2,11 +2,13 @@
 
 mod aws;
 mod checkpoint;
+mod content;
 mod log;
 mod store;
 mod sweep;
 mod writer;
 
+pub use content::Content;
 pub use log::Archive;
 pub use store::Store;
 pub use writer::{Durable, Writer};

@@ -12,12 +12,14 @@ use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, PutMode};
+use object_store::{ClientConfigKey, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, PutMode};
 use tempfile::TempDir;
 
 use super::aws;
+use super::content::{Content, LARGEST_IN_MEMORY};
 use crate::error::{Error, Result, causes};
 use crate::manifest::paths;
+use crate::scratch::Scratch;
 
 /// How many requests one operation has under way at once.
 pub(super) const CONCURRENCY: usize = 32;
@@ -154,20 +156,43 @@ impl Store {
     }
 
     pub async fn get(&self, path: &str) -> Result<Option<Bytes>> {
-        match (self.get_own(path).await?, &self.underlay) {
+        let Some(found) = self.find(path).await? else { return Ok(None) };
+        found.bytes().await.map(Some).map_err(|error| self.failed("read", path, &error))
+    }
+
+    pub(super) async fn get_content(&self, path: &str) -> Result<Option<Content>> {
+        let failed = |error| self.failed("read", path, &error);
+        let Some(found) = self.find(path).await? else { return Ok(None) };
+        if found.meta.size <= LARGEST_IN_MEMORY {
+            return Ok(Some(Content::InMemory(found.bytes().await.map_err(failed)?)));
+        }
+        let disk = match found.payload {
+            GetResultPayload::File(file, _) => Scratch::over(file, found.meta.size),
+            GetResultPayload::Stream(mut blocks) => {
+                let disk = Scratch::default();
+                while let Some(block) = blocks.try_next().await.map_err(failed)? {
+                    disk.append(&block)?;
+                }
+                disk
+            }
+        };
+        let extent = disk.whole();
+        Ok(Some(Content::OnDisk(disk.into(), extent)))
+    }
+
+    async fn find(&self, path: &str) -> Result<Option<GetResult>> {
+        match (self.find_own(path).await?, &self.underlay) {
             (None, Some(real)) if !path.starts_with(paths::LOG) || *path <= *real.last_manifest => {
-                real.store.get_own(path).await
+                real.store.find_own(path).await
             }
             (found, _) => Ok(found),
         }
     }
 
-    async fn get_own(&self, path: &str) -> Result<Option<Bytes>> {
-        let location = parse(path)?;
-        match async { self.objects.get(&location).await?.bytes().await }.await {
-            Ok(bytes) => Ok(Some(bytes)),
+    async fn find_own(&self, path: &str) -> Result<Option<GetResult>> {
+        match self.objects.get(&parse(path)?).await {
             Err(error) if is_missing_object(&error) => Ok(None),
-            Err(error) => Err(self.failed("read", path, &error)),
+            found => found.map(Some).map_err(|error| self.failed("read", path, &error)),
         }
     }
 

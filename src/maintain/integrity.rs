@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use bytes::Bytes;
 use serde::Serialize;
 
-use crate::archive::Archive;
+use crate::archive::{Archive, Content};
 use crate::error::{Error, Failure, Result};
 use crate::manifest::{DataFile, State, paths};
 use crate::model::{Position, Seq};
@@ -108,7 +107,7 @@ fn refold(archive: &Archive, report: &mut Integrity) -> Result<Option<State>> {
 }
 
 /// Returns the sum of the file's scrambled `_seq`s.
-fn check_file(file: &DataFile, content: Bytes) -> Result<u64> {
+fn check_file(file: &DataFile, content: Content) -> Result<u64> {
     let parquet = ParquetFile::new(file, content)?;
     let Some(range) = &file.changes else { return Ok(0) };
     let stamps = parquet.stamps()?;

@@ -6,8 +6,23 @@ use serde::{Deserialize, Serialize};
 use super::{Format, LeafId, TableId};
 use crate::model::{ColumnId, Position, Seq, Time};
 
+#[derive(Default)]
+pub struct Checksum(xxhash_rust::xxh3::Xxh3Default);
+
+impl Checksum {
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.0.update(bytes);
+    }
+
+    pub fn finish(self) -> String {
+        format!("xxh3:{:016x}", self.0.digest())
+    }
+}
+
 pub fn checksum(bytes: &[u8]) -> String {
-    format!("xxh3:{:016x}", xxhash_rust::xxh3::xxh3_64(bytes))
+    let mut checksum = Checksum::default();
+    checksum.add(bytes);
+    checksum.finish()
 }
 
 /// One Parquet file: changes to one leaf, or a part of its snapshot.

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 pub use capture::{Capture, Keyless, SourceIdentity};
 pub use facts::{Attribute, Facts};
-pub use file::{ChangeRange, DataFile, FileList, Segment, SegmentRef, checksum};
+pub use file::{ChangeRange, Checksum, DataFile, FileList, Segment, SegmentRef, checksum};
 pub use state::{AbandonedJob, State};
 pub use table::{Hole, HoleKind, Leaf, LeafId, Snapshot, Table, TableId, Tables};
 

@@ -6,13 +6,12 @@ use std::ops::Range;
 
 use arrow_array::RecordBatch;
 use arrow_buffer::BooleanBuffer;
-use bytes::Bytes;
 
 use super::change_fills::Fills;
 use super::fill::{Batches, Fill};
 use super::parquet_file::{Wanted, integers};
 use super::{Chosen, Moment, ParquetFile, Selection};
-use crate::archive::Archive;
+use crate::archive::{Archive, Content};
 use crate::columns::fields;
 use crate::error::{Error, Result};
 use crate::manifest::{DataFile, Hole, HoleKind, Table};
@@ -133,7 +132,7 @@ impl<'a> Changes<'a> {
             .expect("only chosen tables' files are listed")
     }
 
-    fn open(&self, file: &DataFile, content: Bytes, fills: &mut Fills) -> Result<Batches<'static>> {
+    fn open(&self, file: &DataFile, content: Content, fills: &mut Fills) -> Result<Batches<'static>> {
         let parquet = ParquetFile::new(file, content)?;
         let stamps = parquet.stamps()?;
         let mut batches: Batches = Box::new(std::iter::empty());

@@ -96,8 +96,8 @@ impl Fold {
             gone: Bits::new(pieces.rows()),
             changed: (ends_rows && 3 * change_rows < pieces.rows()).then(|| Bits::new(filter_bits)),
         };
-        // A sixth each for the events of the changes and of the snapshot, whose vectors can nearly double that.
-        let (scratch, share) = (Scratch::default(), memory / 6 / pieces.threads);
+        // As much for the events of the changes, of the snapshot, and of the parts being sorted. Vectors can nearly double it.
+        let (scratch, share) = (Scratch::default(), memory / 12 / pieces.threads);
         let hits = (pieces.rows() - change_rows) as f64 * (change_rows as f64 / filter_bits as f64).min(1.0);
         let parts = part_count(2 * change_rows + hits as u64, share);
         let scan_all = |some: &[&Piece]| {

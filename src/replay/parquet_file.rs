@@ -1,5 +1,7 @@
 //! Decodes one data file, and shows its rows in the columns of any schema version.
 
+use std::io::{BufReader, Read};
+
 use arrow_array::cast::AsArray;
 use arrow_array::types::{Int64Type, TimestampMicrosecondType};
 use arrow_array::{Array, ArrayRef, BooleanArray, RecordBatch};
@@ -7,7 +9,10 @@ use arrow_buffer::BooleanBuffer;
 use bytes::Bytes;
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder, RowSelection};
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
 
+use crate::archive::Content;
 use crate::columns::{Raw, Rows, RowsBuilder, fields, raw_entries};
 use crate::encode::BATCH_BYTES;
 use crate::error::{Error, Result};
@@ -15,9 +20,11 @@ use crate::manifest::{DataFile, Leaf};
 use crate::model::{Column, Lsn, Position, Seq, Time};
 
 const MOST_ROWS_IN_A_BATCH: u64 = 8192;
+/// Most are shorter.
+const PAGE_HEADER_BYTES: usize = 256;
 
 pub struct ParquetFile {
-    bytes: Bytes,
+    content: Content,
     metadata: ArrowReaderMetadata,
     bytes_per_row: u64,
     position: Position,
@@ -37,8 +44,8 @@ pub(super) struct Wanted<'a> {
 }
 
 impl ParquetFile {
-    pub fn new(file: &DataFile, bytes: Bytes) -> Result<ParquetFile> {
-        let metadata = ArrowReaderMetadata::load(&bytes, Default::default())?;
+    pub fn new(file: &DataFile, content: Content) -> Result<ParquetFile> {
+        let metadata = ArrowReaderMetadata::load(&content, Default::default())?;
         let rows = metadata.metadata().file_metadata().num_rows();
         if rows as u64 != file.rows {
             return Err(Error::needs_person(format_args!(
@@ -47,7 +54,7 @@ impl ParquetFile {
             )));
         }
         Ok(ParquetFile {
-            bytes,
+            content,
             metadata,
             bytes_per_row: file.decoded_size / file.rows.max(1),
             position: file.first,
@@ -74,7 +81,7 @@ impl ParquetFile {
         });
         let rows = 2 * BATCH_BYTES as u64 / (self.bytes_per_row + wanted.growth_per_row).max(1);
         let mut reader =
-            ParquetRecordBatchReaderBuilder::new_with_metadata(self.bytes.clone(), self.metadata.clone())
+            ParquetRecordBatchReaderBuilder::new_with_metadata(self.content.clone(), self.metadata.clone())
                 .with_projection(ProjectionMask::leaves(schema, leaves.map(|(index, _)| index)))
                 .with_batch_size(rows.clamp(1, MOST_ROWS_IN_A_BATCH) as usize);
         if let Some(rows) = wanted.rows.filter(|rows| rows.count_set_bits() < rows.len()) {
@@ -97,6 +104,35 @@ impl ParquetFile {
             );
         }
         Ok(stamps)
+    }
+}
+
+impl Length for Content {
+    fn len(&self) -> u64 {
+        self.size() as u64
+    }
+}
+
+impl ChunkReader for Content {
+    type T = BufReader<Rest>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T, ParquetError> {
+        Ok(BufReader::with_capacity(PAGE_HEADER_BYTES, Rest(self.clone(), start as usize)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes, ParquetError> {
+        Ok(self.read(start as usize, length).map_err(std::io::Error::other)?)
+    }
+}
+
+/// Content from an offset on.
+pub struct Rest(Content, usize);
+
+impl Read for Rest {
+    fn read(&mut self, into: &mut [u8]) -> std::io::Result<usize> {
+        let bytes = self.0.read(self.1, into.len()).map_err(std::io::Error::other)?;
+        self.1 += bytes.len();
+        (&*bytes).read(into)
     }
 }
 

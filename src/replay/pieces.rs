@@ -4,27 +4,25 @@ use std::ops::Range;
 
 use super::ParquetFile;
 use super::plan::LeafPlan;
-use crate::archive::Archive;
+use crate::archive::{Archive, Content};
 use crate::error::Result;
 use crate::manifest::DataFile;
 use crate::runtime::cores;
-use crate::scratch::{Extent, Scratch};
 
-/// What a thread needs beside its file, to decode and encode.
-const WORKING_SPACE: usize = 16 << 20;
+/// What a thread needs to decode and encode, with its share of all else.
+const MEMORY_FOR_A_THREAD: usize = 64 << 20;
 
 pub(super) struct Pieces<'a> {
     archive: &'a Archive,
     pub all: Vec<Piece>,
-    /// How many threads the memory allows, each with one file open.
+    /// How many threads the memory allows.
     pub threads: usize,
-    downloads: Scratch,
 }
 
 pub(super) struct Piece {
     pub file: DataFile,
     pub rows: Range<u64>,
-    downloaded: Option<Extent>,
+    downloaded: Option<Content>,
 }
 
 impl<'a> Pieces<'a> {
@@ -35,23 +33,16 @@ impl<'a> Pieces<'a> {
             end += file.rows;
             Piece { file: file.clone(), rows: end - file.rows..end, downloaded: None }
         };
-        let (mut all, downloads): (Vec<_>, Scratch) =
-            (plan.files.iter().map(piece).collect(), Scratch::default());
+        let (mut all, downloads) = (Vec::from_iter(plan.files.iter().map(piece)), Default::default());
         if !archive.store().is_local() {
             let parts = plan.files.iter().take_while(|file| file.changes.is_none()).count();
-            for (piece, bytes) in
-                all[parts..].iter_mut().zip(archive.fetch_ahead(&plan.files[parts..], memory / 2))
+            for (piece, content) in
+                all[parts..].iter_mut().zip(archive.fetch_ahead(&plan.files[parts..], memory / 8))
             {
-                piece.downloaded = Some(downloads.append(&bytes?)?);
+                piece.downloaded = Some(content?.move_to(&downloads)?);
             }
         }
-        let largest = plan.files.iter().map(|file| file.size as usize).max().unwrap_or_default();
-        Ok(Pieces {
-            archive,
-            all,
-            threads: (memory / (2 * largest + WORKING_SPACE)).clamp(1, cores()),
-            downloads,
-        })
+        Ok(Pieces { archive, all, threads: (memory / MEMORY_FOR_A_THREAD).clamp(1, cores()) })
     }
 
     pub fn rows(&self) -> u64 {
@@ -59,11 +50,7 @@ impl<'a> Pieces<'a> {
     }
 
     pub fn open(&self, piece: &Piece) -> Result<ParquetFile> {
-        let Some(extent) = piece.downloaded else {
-            return ParquetFile::new(&piece.file, self.archive.fetch(&piece.file)?);
-        };
-        let mut bytes = Vec::new();
-        self.downloads.read(extent, &mut bytes)?;
-        ParquetFile::new(&piece.file, bytes.into())
+        let content = piece.downloaded.clone().map_or_else(|| self.archive.fetch(&piece.file), Ok)?;
+        ParquetFile::new(&piece.file, content)
     }
 }

@@ -182,7 +182,9 @@ fn a_hung_store_does_not_hold_up_the_servers_shutdown() {
     // How much walden and the sockets take in first depends on the machine, so the load goes on until they are full.
     let (mut rows, mut sent, mut stuck) = (1, String::new(), 0);
     eventually("walden has stopped reading", || {
-        postgres.run(&format!("insert into t select {rows} + n, repeat(md5(n::text), 60) from generate_series(0, 499) n"));
+        postgres.run(&format!(
+            "insert into t select {rows} + n, repeat(md5(n::text), 60) from generate_series(0, 499) n"
+        ));
         rows += 500;
         let blocked = "select max(sent_lsn) from pg_stat_replication join pg_stat_activity using (pid) where wait_event = 'WalSenderWriteData'";
         let before = std::mem::replace(&mut sent, postgres.value(blocked));

@@ -359,7 +359,7 @@ fn simulate(seed: u64, flaw: Flaw) -> (Vec<String>, u64) {
         );
         let mut changes = Vec::new();
         for file in &files {
-            let rows = String::from_utf8(archive.fetch(file)?.into()).unwrap();
+            let rows = String::from_utf8(archive.fetch(file)?.read(0, usize::MAX)?.into()).unwrap();
             let (first, last) = rows.split_once("..=").unwrap();
             changes.extend(first.parse::<i64>().unwrap()..=last.parse().unwrap());
         }
