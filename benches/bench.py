@@ -6,12 +6,14 @@ from concurrent.futures import ProcessPoolExecutor
 
 import drain
 import latency
+import load
 import replay
 from workloads import REFERENCE, SHAPES
 
 OTHERS = {
     "snapshot": replay.snapshot_and_export,
     "large-export": replay.large_export,
+    "load": load.compare,
     "freshness": latency.freshness,
     "opening": latency.opening,
 }

@@ -7,6 +7,7 @@
 pub mod cli;
 
 pub mod capture;
+pub mod load;
 pub mod maintain;
 
 pub mod replay;

@@ -22,16 +22,19 @@ struct Hint {
 
 /// None if there is none, in which case the log alone says everything.
 pub(super) async fn newest(store: &Store) -> Result<Option<State>> {
-    let Some(hint) = read::<Hint>(store, paths::CHECKPOINT_HINT).await? else { return Ok(None) };
-    read(store, &paths::checkpoint(hint.number)).await
+    let Some(hint) = store.document::<Hint>(paths::CHECKPOINT_HINT).await? else { return Ok(None) };
+    store.document(&paths::checkpoint(hint.number)).await
 }
 
 pub(super) async fn segment(store: &Store, reference: &SegmentRef) -> Result<Segment> {
-    read(store, &reference.path).await?.ok_or_else(|| missing(store, &reference.path))
+    store.document(&reference.path).await?.ok_or_else(|| missing(store, &reference.path))
 }
 
-pub(super) async fn read<T: serde::de::DeserializeOwned>(store: &Store, path: &str) -> Result<Option<T>> {
-    store.get(path).await?.map(|bytes| manifest::parse(&store.url_of(path), &bytes)).transpose()
+impl Store {
+    /// Any of walden's JSON documents.
+    pub async fn document<T: serde::de::DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        self.get(path).await?.map(|bytes| manifest::parse(&self.url_of(path), &bytes)).transpose()
+    }
 }
 
 impl Archive {

@@ -90,7 +90,7 @@ impl Archive {
     }
 
     async fn try_manifest(&self, number: u64) -> Result<Option<Manifest>> {
-        checkpoint::read(&self.store, &paths::manifest(number)).await
+        self.store.document(&paths::manifest(number)).await
     }
 
     pub fn manifest(&self, number: u64) -> Result<Manifest> {
@@ -196,7 +196,7 @@ pub(super) fn missing(store: &Store, path: &str) -> Error {
     Error::needs_person(format_args!("{} is missing; restore it from a backup", store.url_of(path)))
 }
 
-pub(super) fn random_id() -> String {
+pub fn random_id() -> String {
     let mut bytes = [0; 16];
     let source = rustls::crypto::aws_lc_rs::default_provider().secure_random;
     source.fill(&mut bytes).expect("the system's source of randomness");

@@ -3,12 +3,13 @@
 mod aws;
 mod checkpoint;
 mod content;
+mod create;
 mod log;
 mod store;
 mod sweep;
 mod writer;
 
 pub use content::Content;
-pub use log::Archive;
+pub use log::{Archive, random_id};
 pub use store::Store;
 pub use writer::{Durable, Writer};

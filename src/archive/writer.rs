@@ -1,8 +1,5 @@
 //! Committing to the log. Put-if-absent on the next number is the only lock there is.
 
-use std::time::Duration;
-
-use bytes::Bytes;
 use tracing::warn;
 
 use super::Archive;
@@ -13,8 +10,6 @@ use crate::manifest::{
 };
 use crate::model::{Lsn, Time};
 use crate::runtime::block_on;
-
-const ATTEMPTS_AT_AN_UNCLEAR_PUT: u32 = 4;
 
 /// Proof that the archive holds everything up to an LSN. Only a committed manifest yields one,
 /// and nothing else can move the slot.
@@ -38,7 +33,7 @@ impl Writer {
     /// Takes the stream from whoever had it, and only then sweeps what they left: in the other
     /// order a paused predecessor could still commit files that were deleted.
     pub fn claim(mut archive: Archive, source: Option<SourceIdentity>, capture: Capture) -> Result<Writer> {
-        archive.require_conditional_puts()?;
+        archive.store.require_conditional_puts()?;
         let (id, planned_for) = (random_id(), archive.state.capture.clone());
         archive.append(&id, Action::Claim, |archive| {
             if archive.state.capture != planned_for {
@@ -129,44 +124,13 @@ impl Archive {
                 before: self.state.progress,
                 content,
             })?;
-            if block_on(self.create(checked.manifest()))? {
+            let (path, json) =
+                (paths::manifest(self.state.number + 1), manifest::to_json(checked.manifest()));
+            if block_on(self.store.create(&path, json.into()))? {
                 self.state.apply(checked);
                 return Ok(());
             }
             self.refresh()?;
         }
-    }
-
-    /// Whether `manifest` is now in the log, as opposed to another's. Short of plain success the
-    /// store's answer proves nothing, so what is there decides.
-    async fn create(&self, manifest: &Manifest) -> Result<bool> {
-        let (path, bytes) = (paths::manifest(manifest.number), Bytes::from(manifest::to_json(manifest)));
-        let mut failure =
-            Error::transient(format_args!("the store keeps refusing {}", self.store.url_of(&path)));
-        for attempt in 0..ATTEMPTS_AT_AN_UNCLEAR_PUT {
-            match self.store.put_if_absent(&path, bytes.clone()).await {
-                Ok(true) => return Ok(true),
-                Ok(false) => {}
-                Err(error) if error.failure == Failure::Transient => failure = error,
-                Err(error) => return Err(error),
-            }
-            if let Some(stored) = self.store.get(&path).await? {
-                return Ok(stored == bytes);
-            }
-            tokio::time::sleep(Duration::from_millis(5 << (3 * attempt))).await;
-        }
-        Err(failure)
-    }
-
-    fn require_conditional_puts(&self) -> Result<()> {
-        let create = || block_on(self.store.put_if_absent(paths::PROBE, Bytes::from_static(b"walden\n")));
-        if create()? && create()? {
-            return Err(Error::settings(format_args!(
-                "{} ignores conditional writes, so two writers could corrupt an archive there; use a store that \
-                 honours If-None-Match",
-                self.store
-            )));
-        }
-        Ok(())
     }
 }

@@ -274,6 +274,7 @@ impl<'a> Decoder<'a> {
             tables,
             added,
             sequences,
+            types: std::mem::take(&mut tracker.new_definitions),
             ..Content::default()
         };
         let release = release && self.snapshots.left_nothing_behind();

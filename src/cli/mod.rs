@@ -5,6 +5,7 @@ mod detach;
 mod export;
 mod files;
 mod history;
+mod load;
 mod log;
 mod options;
 mod recover;
@@ -46,6 +47,8 @@ enum Command {
     Export(export::Export),
     /// Write each version of each row of a table
     History(history::History),
+    /// Bring a database, a DuckDB file or a folder of batches up to date, exactly once
+    Load(load::Load),
     /// List the manifests
     Log(log::Log),
     /// Check the log and every file, and with --source every row
@@ -78,6 +81,7 @@ fn run() -> Result<()> {
         Command::Files(command) => command.execute(),
         Command::Export(command) => command.execute(),
         Command::History(command) => command.execute(),
+        Command::Load(command) => command.execute(),
         Command::Log(command) => command.execute(),
         Command::Recover(command) => command.execute(),
         Command::Detach(command) => command.execute(),

@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, ListArray};
 use arrow_schema::{DataType, Field, FieldRef, Schema, SchemaRef, TimeUnit};
 
 use crate::model::{Column, ColumnId, Kind, Storage};
@@ -18,6 +20,7 @@ pub const ORIGIN: &str = "_origin";
 pub const PARTITION: &str = "_partition";
 pub const VALID_FROM: &str = "_valid_from";
 pub const VALID_TO: &str = "_valid_to";
+pub const COUNT: &str = "_count";
 /// Begins the `_raw` key of an old value.
 pub const OLD_PREFIX: &str = "_old.";
 
@@ -94,6 +97,23 @@ pub fn changes(columns: &[Column], identity: &[usize], partitioned: bool) -> Sch
 /// A snapshot or an export.
 pub fn state(columns: &[Column]) -> SchemaRef {
     Arc::new(Schema::new(columns.iter().map(column).chain([raw()]).collect::<Vec<_>>()))
+}
+
+/// A batch for a target: `_op` says what a row does to its key, or `_count` how many copies it adds.
+pub fn batch(columns: &[Column], action: Option<&str>) -> SchemaRef {
+    let action = action.map(|name| match name {
+        COUNT => field(COUNT, 16, DataType::Int64, false),
+        _ => field(OP, 1, DataType::Utf8, false),
+    });
+    Arc::new(Schema::new(state(columns).fields().iter().cloned().chain(action).collect::<Vec<_>>()))
+}
+
+/// `array` with the column's own description of a list's elements, which in `_old` have another id.
+pub fn as_column(array: &ArrayRef, column: &Column) -> ArrayRef {
+    let Some(list) = array.as_list_opt::<i32>() else { return array.clone() };
+    let (_, offsets, values, nulls) = list.clone().into_parts();
+    let element = field("element", column.id.element().0, values.data_type().clone(), true);
+    Arc::new(ListArray::new(element, offsets, values, nulls))
 }
 
 pub fn history(columns: &[Column]) -> SchemaRef {

@@ -13,6 +13,8 @@ use super::{BinaryForm, Cells, ColumnBuilder, Fit, fields};
 use crate::error::{Error, Result};
 use crate::model::Column;
 
+const LONGEST_VALUE_SHOWN: usize = 200;
+
 /// The exact text of one value.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Raw {
@@ -122,6 +124,21 @@ impl Rows {
             Err(_) => cells[column].print(row, out),
         }
         true
+    }
+
+    /// The `chosen` columns of a row, for a person to find it by.
+    pub fn describe(&self, columns: &[Column], row: usize, chosen: &[usize]) -> String {
+        let cells = self.cells(columns);
+        let value = |column: &usize| {
+            let mut text = Vec::new();
+            let text = if self.print(&cells, row, *column, &mut text) {
+                String::from_utf8_lossy(&text)
+            } else {
+                "NULL".into()
+            };
+            format!("{}={text:.LONGEST_VALUE_SHOWN$}", columns[*column].name)
+        };
+        Vec::from_iter(chosen.iter().map(value)).join(", ")
     }
 
     /// Appends bytes that are the same for two rows exactly if Postgres prints the same in the `chosen` columns.

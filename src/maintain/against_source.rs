@@ -25,7 +25,6 @@ use crate::snapshot::{Copier, LeafCopy, RangeSink};
 const BUCKETS: usize = 4096;
 /// About how many rows of each side are held to find the keys that differ.
 const MOST_ROWS_EXAMINED: u64 = 250_000;
-const LONGEST_KEY_SHOWN: usize = 200;
 
 #[derive(Debug, Serialize)]
 pub struct SourceReport {
@@ -251,20 +250,7 @@ impl RowSink for Tally<'_> {
             let (bucket, content) = (hash(self.key) as usize % BUCKETS, hash(&all));
             self.side.sums[bucket] = self.side.sums[bucket].wrapping_add(content);
             if self.examined[bucket] {
-                let value = |column: &usize| {
-                    let mut text = Vec::new();
-                    let text = if rows.print(&cells, row, *column, &mut text) {
-                        String::from_utf8_lossy(&text)
-                    } else {
-                        "NULL".into()
-                    };
-                    format!(
-                        "{}={}",
-                        self.columns[*column].name,
-                        text.chars().take(LONGEST_KEY_SHOWN).collect::<String>()
-                    )
-                };
-                self.side.rows.push((self.key.iter().map(value).collect::<Vec<_>>().join(", "), content));
+                self.side.rows.push((rows.describe(self.columns, row, self.key), content));
             }
         }
         Ok(())

@@ -7,6 +7,7 @@ mod file;
 pub mod paths;
 mod state;
 mod table;
+mod user_type;
 
 use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
@@ -17,6 +18,7 @@ pub use facts::{Attribute, Facts};
 pub use file::{ChangeRange, Checksum, DataFile, FileList, Segment, SegmentRef, checksum};
 pub use state::{AbandonedJob, State};
 pub use table::{Hole, HoleKind, Leaf, LeafId, Snapshot, Table, TableId, Tables};
+pub use user_type::{Definition, FIRST_USER_OID, UserType};
 
 use crate::error::{Error, Result};
 use crate::model::{Lsn, Position, Seq, TableName, Time};
@@ -102,6 +104,9 @@ pub struct Content {
     /// Only those whose value changed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sequences: Vec<Sequence>,
+    /// Only those that are new or changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub types: Vec<UserType>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<SnapshotRequest>,
 }

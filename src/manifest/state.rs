@@ -34,6 +34,9 @@ pub struct State {
     pub tables: Tables,
     pub files: BTreeMap<TableId, FileList>,
     pub sequences: BTreeMap<u32, Sequence>,
+    /// Oldest first.
+    #[serde(default)]
+    pub types: Vec<UserType>,
     pub requests: BTreeMap<TableId, Position>,
 }
 
@@ -76,6 +79,7 @@ impl State {
             tables: Tables::new(),
             files: BTreeMap::new(),
             sequences: BTreeMap::new(),
+            types: Vec::new(),
             requests: BTreeMap::new(),
         }
     }
@@ -165,6 +169,7 @@ impl State {
             self.files.entry(file.table).or_default().recent.removed.push(file);
         }
         self.sequences.extend(content.sequences.into_iter().map(|sequence| (sequence.oid, sequence)));
+        self.types.extend(content.types);
         for request in content.requests {
             let wanted = self.requests.entry(request.table).or_insert(request.not_before);
             *wanted = request.not_before.max(*wanted);

@@ -33,8 +33,10 @@ mod position;
 mod schema;
 mod time;
 
-pub use name::{ColumnPattern, TableName, TablePattern, nearest, quote_identifier, quote_literal};
+pub use name::{ColumnPattern, NameMap, TableName, TablePattern, nearest, quote_identifier, quote_literal};
 pub use point::Point;
 pub use position::{Lsn, Position, Seq};
-pub use schema::{Column, ColumnId, ColumnType, Kind, PgType, Schema, Storage, unique_field_name};
+pub use schema::{
+    Column, ColumnId, ColumnType, Kind, PgType, Schema, Storage, named_as_now, unique_field_name,
+};
 pub use time::Time;

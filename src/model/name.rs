@@ -19,6 +19,10 @@ impl TableName {
         Self { schema: schema.into(), name: name.into() }
     }
 
+    pub fn to_lowercase(&self) -> Self {
+        Self::new(self.schema.to_lowercase(), self.name.to_lowercase())
+    }
+
     pub fn sql(&self) -> String {
         format!("{}.{}", quote_identifier(&self.schema), quote_identifier(&self.name))
     }
@@ -170,6 +174,49 @@ impl FromStr for ColumnPattern {
 impl fmt::Display for ColumnPattern {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         self.table.fmt(f)
+    }
+}
+
+/// Other names for a schema, `a=b`, or for a table, `a.t=b.u`.
+#[derive(Debug, Clone)]
+pub struct NameMap {
+    text: String,
+    from: Vec<Part>,
+    to: Vec<String>,
+}
+
+impl NameMap {
+    pub fn apply(&self, name: &TableName) -> Option<TableName> {
+        let matches = self.from.iter().zip([&name.schema, &name.name]).all(|(part, own)| part.matches(own));
+        matches.then(|| TableName::new(&self.to[0], self.to.get(1).unwrap_or(&name.name)))
+    }
+
+    pub fn is_for_a_table(&self) -> bool {
+        self.from.len() == 2
+    }
+}
+
+impl FromStr for NameMap {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = |part: Part| match part {
+            Part::Quoted(name) => Some(name).filter(|name| !name.is_empty()),
+            Part::Bare(_, ref folded) => (!part.is_glob()).then(|| folded.pattern()),
+        };
+        let parse = |(at, _): (usize, &str)| {
+            let (from, to) = (Part::split(&text[..at])?, Part::split(&text[at + 1..])?);
+            let to: Vec<_> = to.into_iter().map(name).collect::<Option<_>>()?;
+            (from.len() == to.len() && to.len() <= 2).then(|| NameMap { text: text.trim().into(), from, to })
+        };
+        let parsed = text.match_indices('=').find_map(parse);
+        parsed.ok_or_else(|| format!("{text:?} is neither schema=schema nor schema.table=schema.table"))
+    }
+}
+
+impl fmt::Display for NameMap {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.text)
     }
 }
 

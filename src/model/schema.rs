@@ -1,5 +1,6 @@
 //! A table's columns at one time, and how each is stored.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::str::FromStr;
 
@@ -155,6 +156,19 @@ pub fn unique_field_name(name: &str, taken: impl Fn(&str) -> bool) -> String {
         candidate = format!("{base}__{suffix}");
     }
     candidate
+}
+
+/// `columns` with field names that are their names, as far as readers allow.
+pub fn named_as_now(columns: &[Column]) -> Vec<Column> {
+    let (mut taken, mut names) = (HashSet::new(), HashSet::new());
+    let renamed = |column: &Column| {
+        let field = unique_field_name(&column.name, |name| taken.contains(name));
+        taken.insert(field.to_lowercase());
+        // Only in a history across a hole can two columns have one name.
+        let name = if names.insert(column.name.clone()) { column.name.clone() } else { field.clone() };
+        Column { field, name, ..column.clone() }
+    };
+    columns.iter().map(renamed).collect()
 }
 
 /// A user's choice of storage for some columns: `schema.table.column=TYPE`.

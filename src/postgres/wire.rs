@@ -25,7 +25,7 @@ const COPY_PAUSE: Duration = Duration::from_millis(1);
 /// How often a long wait looks up to see whether it should end.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-pub(super) type TextRows = Vec<Vec<Option<String>>>;
+pub type TextRows = Vec<Vec<Option<String>>>;
 
 pub struct Wire {
     link: Link,
@@ -88,7 +88,15 @@ impl Wire {
 
     /// Keeps the server's refusal apart from a broken connection.
     pub(super) fn try_query(&mut self, statements: &str) -> Result<Result<TextRows, Refusal>> {
-        self.send(|out| frontend::query(statements, out))?;
+        self.ask(|out| frontend::query(statements, out))
+    }
+
+    /// Sends the last message of a command, and waits for its results.
+    pub(super) fn ask(
+        &mut self,
+        write: impl FnOnce(&mut BytesMut) -> std::io::Result<()>,
+    ) -> Result<Result<TextRows, Refusal>> {
+        self.send(write)?;
         self.runtime.block_on(self.link.results())
     }
 
@@ -98,7 +106,7 @@ impl Wire {
         self.runtime.block_on(async {
             loop {
                 match self.link.frame().await? {
-                    (b'H' | b'W', _) => return Ok(Ok(())),
+                    (b'G' | b'H' | b'W', _) => return Ok(Ok(())),
                     (b'E', body) => {
                         // A fatal error is followed by the end of the connection, and says more.
                         let _ = self.link.results().await;

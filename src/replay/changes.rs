@@ -1,7 +1,7 @@
 //! The changes between two points, across tables and in order.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, HashMap};
 use std::ops::Range;
 
 use arrow_array::RecordBatch;
@@ -14,8 +14,10 @@ use super::{Chosen, Moment, ParquetFile, Selection};
 use crate::archive::{Archive, Content};
 use crate::columns::fields;
 use crate::error::{Error, Result};
-use crate::manifest::{DataFile, Hole, HoleKind, Table};
+use crate::manifest::{DataFile, Hole, HoleKind, Table, TableId};
 use crate::model::{Column, Point, Position, Seq};
+
+const WAY_ON: &str = "or pass --allow-holes to get what there is";
 
 pub struct ChangeRequest {
     pub selection: Selection,
@@ -33,6 +35,7 @@ pub struct Changes<'a> {
     pub after: Seq,
     pub through: Seq,
     pub tables: Vec<Chosen<'a>>,
+    by_id: HashMap<TableId, Chosen<'a>>,
     /// In order of their first change.
     pub files: Vec<DataFile>,
 }
@@ -62,12 +65,24 @@ impl<'a> Changes<'a> {
             require_no_holes(&tables, request.from.map(|_| from.position), to.latest_possible, verified)?;
         }
         let ids: Vec<_> = tables.iter().map(|chosen| chosen.table.id).collect();
-        let mut files = archive.files(&ids, from.position..=to.position)?;
+        let files = archive.files(&ids, from.position..=to.position)?;
+        Ok(Changes::new(archive, (from, after), (to, through), tables, files))
+    }
+
+    /// `files` are any of the tables' that include those of the range.
+    pub(super) fn new(
+        archive: &'a Archive,
+        (from, after): (Moment, Seq),
+        (to, through): (Moment, Seq),
+        tables: Vec<Chosen<'a>>,
+        mut files: Vec<DataFile>,
+    ) -> Self {
         files.retain(|file| {
             file.changes.as_ref().is_some_and(|range| after < range.last_seq && range.first_seq <= through)
         });
         files.sort_by_key(first_seq);
-        Ok(Changes { archive, from, to, after, through, tables, files })
+        let by_id = tables.iter().map(|chosen| (chosen.table.id, *chosen)).collect();
+        Changes { archive, from, to, after, through, tables, by_id, files }
     }
 
     /// The tables whose capture ended within the range, although they went on to exist.
@@ -81,7 +96,7 @@ impl<'a> Changes<'a> {
     /// The same range, of one of the tables.
     pub fn of_table(&self, chosen: Chosen<'a>) -> Changes<'a> {
         let files = self.files.iter().filter(|file| file.table == chosen.table.id).cloned().collect();
-        Changes { tables: vec![chosen], files, ..*self }
+        Changes::new(self.archive, (self.from, self.after), (self.to, self.through), vec![chosen], files)
     }
 
     /// Calls `prepare` once for each batch, and then `emit` with runs of its rows, in order of `_seq`.
@@ -125,11 +140,7 @@ impl<'a> Changes<'a> {
 
     /// The table that one of the files belongs to.
     pub fn chosen(&self, file: &DataFile) -> Chosen<'a> {
-        *self
-            .tables
-            .iter()
-            .find(|chosen| chosen.table.id == file.table)
-            .expect("only chosen tables' files are listed")
+        self.by_id[&file.table]
     }
 
     fn open(&self, file: &DataFile, content: Content, fills: &mut Fills) -> Result<Batches<'static>> {
@@ -169,32 +180,30 @@ fn require_no_holes(
     to: Position,
     verified: Position,
 ) -> Result<()> {
-    const WAY_ON: &str = "or pass --allow-holes to get what there is";
     if to > verified {
         return Err(Error::needs_person(format_args!(
             "changes after {verified} are not verified to be complete until the next `walden run`; end there, {WAY_ON}"
         )));
     }
-    for chosen in tables {
-        let crossed = chosen.table.holes.iter().find(|hole| {
-            // Unless asked for more, a table's range is that of its capture.
-            let before_capture = hole.from == Position::ORIGIN && from.is_none();
-            let after_capture =
-                chosen.table.live_leaves().next().is_none() && hole.to.is_none() && !chosen.named;
-            hole.kind == HoleKind::Changes
-                && !before_capture
-                && !after_capture
-                && hole.overlaps(from.unwrap_or(Position::ORIGIN), to)
-        });
-        if let Some(hole) = crossed {
-            let name = &chosen.schema.name;
-            return Err(Error::needs_person(format_args!(
-                "changes of {name} are missing: {}; narrow the range, {WAY_ON}",
-                hole.describe()
-            )));
-        }
-    }
-    Ok(())
+    let from = (from.unwrap_or(Position::ORIGIN), from.is_none());
+    tables.iter().find_map(|chosen| missing_changes(chosen, from, to)).map_or(Ok(()), Err)
+}
+
+/// With `within_capture`, what came before the table's capture is not missed.
+pub(super) fn missing_changes(
+    chosen: &Chosen,
+    (from, within_capture): (Position, bool),
+    to: Position,
+) -> Option<Error> {
+    let crossed = chosen.table.holes.iter().find(|hole| {
+        let before_capture = hole.from == Position::ORIGIN && within_capture;
+        let after_capture = chosen.table.live_leaves().next().is_none() && hole.to.is_none() && !chosen.named;
+        hole.kind == HoleKind::Changes && !before_capture && !after_capture && hole.overlaps(from, to)
+    })?;
+    let (name, hole) = (&chosen.schema.name, crossed.describe());
+    Some(Error::needs_person(format_args!(
+        "changes of {name} are missing: {hole}; narrow the range, {WAY_ON}"
+    )))
 }
 
 /// Every column that any of `files` has, in the order in which they came to be.

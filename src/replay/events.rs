@@ -17,6 +17,8 @@ pub(super) enum Action {
     /// Take and put, of the same key.
     Replace,
     Put,
+    /// Carries a removal that is not settled yet from one range of rows to the next.
+    Removed,
 }
 
 /// Sorts by key, then by row.
@@ -28,9 +30,9 @@ impl Event {
         Event([(key >> 64) as u64, key as u64, row << 2 | action as u64])
     }
 
-    /// The event that brings back a row of the same key.
-    pub fn put_again(self, row: u64) -> Event {
-        Event([self.0[0], self.0[1], row << 2 | Action::Put as u64])
+    /// Another event of the same key.
+    pub fn with(self, row: u64, action: Action) -> Event {
+        Event([self.0[0], self.0[1], row << 2 | action as u64])
     }
 
     pub fn same_key(&self, other: &Event) -> bool {
@@ -42,7 +44,7 @@ impl Event {
     }
 
     pub fn action(self) -> Action {
-        [Action::Take, Action::Replace, Action::Put][(self.0[2] & 3) as usize]
+        [Action::Take, Action::Replace, Action::Put, Action::Removed][(self.0[2] & 3) as usize]
     }
 }
 

@@ -28,6 +28,12 @@ pub(super) enum Purpose {
     History,
     /// Only to fill in values, from what the archive happens to have.
     Fill,
+    /// Also keeps which rows before `first_new` the later ones removed: with `by_key`, only if
+    /// their key is then gone.
+    Difference {
+        first_new: u64,
+        by_key: bool,
+    },
 }
 
 /// From a row on, up to the next of these: the transaction that the rows belong to.
@@ -41,6 +47,8 @@ pub(super) struct Run {
 pub(super) struct Fold {
     /// Rows that are not part of the final state, but for those that a truncate ended.
     gone: Bits,
+    /// For a difference.
+    removed: Bits,
     /// For history: the row that ended each, or 0.
     enders: Vec<AtomicU64>,
     truncates: Vec<u64>,
@@ -120,8 +128,16 @@ impl Fold {
         let enders = (0..if purpose == Purpose::History { pieces.rows() } else { 0 })
             .map(|_| AtomicU64::new(0))
             .collect();
-        let mut fold =
-            Fold { gone: scan.gone, enders, truncates: Vec::new(), runs: Vec::new(), gaps: Vec::new() };
+        let removed =
+            Bits::new(if matches!(purpose, Purpose::Difference { .. }) { pieces.rows() } else { 0 });
+        let mut fold = Fold {
+            gone: scan.gone,
+            removed,
+            enders,
+            truncates: Vec::new(),
+            runs: Vec::new(),
+            gaps: Vec::new(),
+        };
         let mut events = Vec::new();
         for found in found {
             fold.truncates.extend(found.truncates);
@@ -140,11 +156,15 @@ impl Fold {
                     sorted.append(&mut carried);
                     Events::gather(&events, *part, &rows, &mut sorted)?;
                     for key in sorted.chunk_by(Event::same_key) {
-                        fold.follow_key(key, &mut live, plan, purpose)
+                        let removed = fold
+                            .follow_key(key, &mut live, plan, purpose)
                             .map_err(|(row, fault)| disagreement(plan, pieces, row, fault))?;
-                        carried.extend(
-                            live.iter().filter(|_| rows.end < u64::MAX).map(|row| key[0].put_again(*row)),
-                        );
+                        if rows.end < u64::MAX {
+                            carried.extend(live.iter().map(|row| key[0].with(*row, Action::Put)));
+                            carried.extend(removed.map(|row| key[0].with(row, Action::Removed)));
+                        } else if let Some(row) = removed.filter(|_| live.is_empty()) {
+                            fold.removed.set(row);
+                        }
                     }
                 }
             }
@@ -154,6 +174,7 @@ impl Fold {
     }
 
     /// `live` holds the key's rows so far: at most one, unless the table is a multiset.
+    /// For a difference by key, returns the row that counts as removed unless the key lives on.
     #[inline]
     fn follow_key(
         &self,
@@ -161,21 +182,35 @@ impl Fold {
         live: &mut VecDeque<u64>,
         plan: &LeafPlan,
         purpose: Purpose,
-    ) -> Result<(), (u64, &'static str)> {
+    ) -> Result<Option<u64>, (u64, &'static str)> {
         live.clear();
+        let mut removed = None;
         // For state, all before the last truncate is moot, and need not even be there.
-        let first = if purpose == Purpose::State { self.truncates.last().copied().unwrap_or(0) } else { 0 };
+        let whole_past = matches!(purpose, Purpose::History | Purpose::Fill);
+        let first = self.truncates.last().copied().filter(|_| !whole_past).unwrap_or(0);
         for event in events.iter().filter(|event| event.row() >= first) {
             let (row, action) = (event.row(), event.action());
+            if action == Action::Removed {
+                removed = Some(row);
+                continue;
+            }
             while live
                 .pop_front_if(|earlier| self.truncate_after(*earlier).is_some_and(|truncate| truncate < row))
                 .is_some()
             {}
             if action != Action::Put {
-                match live.pop_front() {
-                    Some(ended) => self.end(ended, row),
-                    None if purpose == Purpose::Fill => {}
-                    None => return Err((row, "changes a row that the archive does not have")),
+                let ended = live.pop_front().inspect(|ended| self.end(*ended, row));
+                if ended.is_none() && plan.snapshot.is_some() && purpose != Purpose::Fill {
+                    return Err((row, "changes a row that the archive does not have"));
+                }
+                if let Purpose::Difference { first_new, by_key } = purpose
+                    && first_new <= row
+                    && ended.is_none_or(|ended| ended < first_new)
+                {
+                    match by_key {
+                        true => removed = ended.or(Some(row)),
+                        false => self.removed.set(ended.unwrap_or(row)),
+                    }
                 }
             }
             if action != Action::Take {
@@ -185,7 +220,7 @@ impl Fold {
                 live.push_back(row);
             }
         }
-        Ok(())
+        Ok(removed)
     }
 
     fn end(&self, ended: u64, by: u64) {
@@ -203,6 +238,11 @@ impl Fold {
     #[inline]
     pub fn survives(&self, row: u64) -> bool {
         !self.gone.get(row) && self.truncates.last().is_none_or(|last| *last < row)
+    }
+
+    /// For a difference. Without a snapshot, the change that removed a row stands for it.
+    pub fn is_removed(&self, row: u64) -> bool {
+        self.removed.get(row)
     }
 
     /// For history: None if `row` is no version of a row, or else the row that ended it, if one did.

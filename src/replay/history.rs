@@ -1,7 +1,6 @@
 //! Every version of every row of a table, with the times between which it held.
 
-use arrow_array::new_null_array;
-
+use super::difference::widen;
 use super::fill::Fill;
 use super::fold::{Fold, Purpose, Run};
 use super::pieces::Pieces;
@@ -9,7 +8,7 @@ use super::plan::{self, LeafPlan};
 use super::state::{RowSink, read_rows};
 use super::{Chosen, Moment};
 use crate::archive::Archive;
-use crate::columns::{Raw, Rows, fields};
+use crate::columns::Rows;
 use crate::error::{Error, Result};
 use crate::manifest::{Leaf, Snapshot, Table};
 use crate::model::{Column, Position, Time};
@@ -111,7 +110,7 @@ impl<'a> History<'a> {
                         |row| validity(row).is_some(),
                         |rows, numbers| {
                             sink.write((
-                                self.widen(rows, &plan.columns),
+                                widen(rows, &plan.columns, &self.columns),
                                 numbers.iter().filter_map(|row| validity(*row)).collect(),
                             ))
                         },
@@ -137,24 +136,6 @@ impl<'a> History<'a> {
         // A snapshot's time is read a moment after its point, and commit times can go backwards.
         let from = began.map(|run| run.time).or(plan.snapshot.map(|snapshot| snapshot.time))?;
         Some((from, ended.map(|run| run.time).or(*known_until).map(|to| to.max(from))))
-    }
-
-    fn widen(&self, mut rows: Rows, own: &[Column]) -> Rows {
-        let place =
-            |columns: &[Column], column: &Column| columns.iter().position(|other| other.id == column.id);
-        let nulls = |column| new_null_array(fields::column(column).data_type(), rows.count);
-        rows.arrays = self
-            .columns
-            .iter()
-            .map(|column| place(own, column).map_or_else(|| nulls(column), |at| rows.arrays[at].clone()))
-            .collect();
-        let moved = rows
-            .raw
-            .into_iter()
-            .filter_map(|raw| Some(Raw { column: place(&self.columns, &own[raw.column])?, ..raw }));
-        rows.raw = moved.collect();
-        rows.raw.sort_by_key(|raw| (raw.row, raw.column));
-        rows
     }
 }
 

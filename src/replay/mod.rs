@@ -4,9 +4,12 @@
 //! files that takes or why it cannot be known, `fold` finds out from their keys alone which rows
 //! survive, and only then are those rows read.
 
+pub mod batch;
 mod change_fills;
+mod change_log;
 mod changes;
 mod choose;
+mod difference;
 mod events;
 mod fill;
 mod fold;
@@ -18,8 +21,10 @@ pub mod plan;
 mod point;
 mod state;
 
+pub use change_log::ChangeLog;
 pub use changes::{ChangeBatch, ChangeRequest, Changes};
 pub use choose::{Chosen, Selection};
+pub use difference::Effect;
 pub use history::History;
 pub use parquet_file::ParquetFile;
 pub use point::Moment;

@@ -168,7 +168,7 @@ pub(super) fn project(batch: &RecordBatch, side: Side, columns: &[Column], leaf:
             Side::Old => old.and_then(|old| old.column_by_name(&column.field)),
         };
         if let Some(array) = stored {
-            rows.arrays.push(array.clone());
+            rows.arrays.push(fields::as_column(array, column));
             continue;
         }
         let mut defaults = RowsBuilder::new([column], fields::column);

@@ -8,8 +8,9 @@ use walden::manifest::{Manifest, Segment, State};
 
 use crate::harness::*;
 
-fn schemas() -> [(&'static str, Value); 4] {
+fn schemas() -> [(&'static str, Value); 5] {
     [
+        ("batch", schema_for!(walden::load::BatchDocument).into()),
         ("manifest", schema_for!(Manifest).into()),
         ("checkpoint", schema_for!(State).into()),
         ("segment", schema_for!(Segment).into()),
@@ -52,7 +53,7 @@ fn long_log() -> (Postgres, Walden) {
 #[test]
 fn stored_documents_validate_and_checkpoints_replace_the_log() {
     let (postgres, walden) = long_log();
-    let [manifest, checkpoint, segment, settings] =
+    let [_, manifest, checkpoint, segment, settings] =
         schemas().map(|(_, schema)| jsonschema::validator_for(&schema).unwrap());
     let (segments, log) =
         (walden.files_under("_walden/checkpoints/files"), walden.files_under("_walden/log"));

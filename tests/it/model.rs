@@ -21,7 +21,7 @@ const SCHEMA: &str = "
     create table parts_low partition of parts for values from (0) to (20);
     create table parts_high (big text, n int, id int not null); alter table parts attach partition parts_high for values from (20) to (40)";
 const SETTLED: &str = "run --once";
-const TABLES: [&str; 5] = ["one", "two", "bag", "deferred", "parts"];
+pub const TABLES: [&str; 5] = ["one", "two", "bag", "deferred", "parts"];
 
 /// What a step did to a table, as far as it bears on what may be refused.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -337,11 +337,15 @@ fn check_history(seed: u64) -> (usize, usize) {
     (equal, refused)
 }
 
+pub fn seeds(usual: &str) -> std::ops::Range<u64> {
+    let seeds = std::env::var("MODEL_SEEDS").unwrap_or(usual.into());
+    let (first, end) = seeds.split_once("..").unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
 #[test]
 fn every_past_point_is_right_or_refused_with_cause() {
-    let seeds = std::env::var("MODEL_SEEDS").unwrap_or("1..5".into());
-    let (first, end) = seeds.split_once("..").unwrap();
-    let results: Vec<_> = (first.parse().unwrap()..end.parse().unwrap()).map(check_history).collect();
+    let results: Vec<_> = seeds("1..5").map(check_history).collect();
     let (equal, refused) = results.iter().fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     println!("{equal} exports were equal, and {refused} refused");
     assert!(refused > 0 && equal > refused);

@@ -327,3 +327,34 @@ fn other_encodings_lose_no_byte() {
         assert_eq!(lines, [b"", &*[b"1,", expected].concat(), &[b"2,", expected].concat(), b"id,v"]);
     }
 }
+
+#[test]
+fn every_type_is_loaded_exactly_into_every_target() {
+    let targets = crate::load::Targets::new(every_type());
+    let (postgres, walden) = (&targets.source, &targets.walden);
+    let assert_loaded = || {
+        targets.load(&[]);
+        assert_same_values(targets.replica.table("t"), postgres.table("t"));
+        walden.ok(&["export", "--table", "t", "--output", "t.parquet"]);
+        let export = format!("'{}'", walden.path("t.parquet").display());
+        for duckdb in [&targets.direct, &targets.from_batches] {
+            let differing = format!(
+                "(from public.t except all from {export}) union all (from {export} except all from public.t)"
+            );
+            assert_eq!(duckdb.value(&format!("select count(*) from ({differing})")), "0");
+        }
+    };
+    assert_loaded();
+    postgres.each(&["update t set id = -id where id % 2 = 0", "delete from t where id % 7 = 0"]);
+    assert_loaded();
+    postgres.each(&["alter table t replica identity full", "alter table t drop constraint t_pkey"]);
+    assert_loaded();
+    postgres.each(&["update t set id = -id", "delete from t where id % 3 = 0"]);
+    assert_loaded();
+    assert!(
+        targets
+            .load(&["--changes"])
+            .iter()
+            .all(|report| report.iter().any(|line| line.starts_with("t replace")))
+    );
+}

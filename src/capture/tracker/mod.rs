@@ -20,7 +20,7 @@ use super::publish;
 use crate::archive::Archive;
 use crate::columns::TypeInfo;
 use crate::error::{Error, Result};
-use crate::manifest::{Capture, Facts, Hole, HoleKind, Leaf, LeafId, Table, TableId, Tables};
+use crate::manifest::{Capture, Facts, Hole, HoleKind, Leaf, LeafId, Table, TableId, Tables, UserType};
 use crate::model::{Lsn, PgType, Position, TableName};
 use crate::postgres::catalog::Reading;
 use crate::postgres::{Sql, types};
@@ -48,6 +48,9 @@ pub(super) struct Tracker {
     types: HashMap<PgType, TypeInfo>,
     announced_types: HashMap<u32, TableName>,
     reported: HashSet<String>,
+    /// The newest of each user type, and those that no manifest has yet.
+    definitions: HashMap<u32, UserType>,
+    pub new_definitions: Vec<UserType>,
 }
 
 /// What a leaf will be once the stream reaches `at`. None if it is no longer captured.
@@ -89,6 +92,8 @@ impl Tracker {
             types,
             announced_types,
             reported,
+            definitions: HashMap::new(),
+            new_definitions: Vec::new(),
         }
     }
 
@@ -112,6 +117,7 @@ impl Tracker {
         let began = state.epochs.last().map_or(start.position, |(first, _)| *first);
         let capture = state.capture.clone().expect("recorded by the claim");
         let mut tracker = Tracker::new(sql, capture, state.tables.clone(), began, end.verified, reading);
+        tracker.definitions = state.types.iter().map(|it| (it.oid, it.clone())).collect();
         // Rows that were committed without a check after them were taken at their word too.
         for (oid, place) in &tracker.live {
             let verified = tracker.leaf(*place).verified.unwrap_or(end.verified);

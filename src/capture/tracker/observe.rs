@@ -6,7 +6,7 @@ use tracing::info;
 
 use super::{Pending, Place, Sighting, Tracker, compare};
 use crate::error::Result;
-use crate::manifest::{Facts, HoleKind, Leaf, LeafId, Table, TableId, paths};
+use crate::manifest::{Facts, HoleKind, Leaf, LeafId, Table, TableId, UserType, paths};
 use crate::model::{Position, TableName};
 
 impl Tracker {
@@ -56,8 +56,21 @@ impl Tracker {
                 hole.to = Some(now);
             }
         }
+        self.note_definitions();
         self.verified = position;
         self.pending_changed();
+    }
+
+    /// Altering a type makes state unknown from the last check on, so the new definition may start there.
+    fn note_definitions(&mut self) {
+        for seen in &self.reading.types {
+            let known = self.definitions.get(&seen.oid);
+            if known.is_none_or(|known| *known != UserType { since: known.since, ..seen.clone() }) {
+                let new = UserType { since: self.verified.just_after(), ..seen.clone() };
+                self.definitions.insert(new.oid, new.clone());
+                self.new_definitions.push(new);
+            }
+        }
     }
 
     fn is_locked(&self, oid: u32) -> bool {

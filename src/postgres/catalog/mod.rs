@@ -4,6 +4,7 @@
 mod facts;
 mod queries;
 mod sequences;
+mod user_types;
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -12,7 +13,7 @@ pub use sequences::sequences;
 use super::Sql;
 use super::server::{WalEnd, wal_end};
 use crate::error::Result;
-use crate::manifest::{Attribute, Facts};
+use crate::manifest::{Attribute, Facts, UserType};
 use crate::model::{Lsn, TableName};
 
 /// The catalog at one moment.
@@ -26,6 +27,8 @@ pub struct Reading {
     pub publication: Option<Publication>,
     /// Every user table and partition, by oid.
     pub relations: BTreeMap<u32, Relation>,
+    /// Those that the leaves use.
+    pub types: Vec<UserType>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -162,6 +165,7 @@ impl Reading {
             open: queries::open_transactions(sql)?,
             publication: queries::publication(sql, publication)?,
             relations: queries::relations(sql)?,
+            types: Vec::new(),
         };
         let leaves = reading.relations.values().filter(|relation| !relation.partitioned);
         let leaves: Vec<_> =
@@ -170,7 +174,7 @@ impl Reading {
             leaves.iter().flat_map(|leaf| [*leaf, reading.relations[leaf].root()]).collect();
         described.sort_unstable();
         described.dedup();
-        queries::columns(sql, &described, locks, &mut reading.relations)?;
+        reading.types = queries::columns(sql, &described, locks, &mut reading.relations)?;
         let publication_locked =
             reading.publication.as_ref().is_some_and(|publication| locks.contains(&publication.oid));
         for oid in leaves {

@@ -5,14 +5,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use tokio_postgres::types::Type;
 
+use super::user_types::{PARTS, definitions};
 use super::{Listing, OpenTransactions, Publication, Relation, RelationColumn};
 use crate::error::Result;
-use crate::manifest::Attribute;
+use crate::manifest::{Attribute, FIRST_USER_OID, UserType};
 use crate::model::{PgType, TableName};
 use crate::postgres::Sql;
-
-/// Objects with lower oids come with the server.
-const FIRST_USER_OID: u32 = 16_384;
 
 /// The oids of the tables, types and publications that DDL holds.
 pub(super) fn locks(sql: &Sql) -> Result<HashSet<u32>> {
@@ -150,12 +148,13 @@ pub(super) fn relations(sql: &Sql) -> Result<BTreeMap<u32, Relation>> {
 }
 
 /// Fills in the columns of the relations `oids`, and marks those as locked whose types are.
+/// Returns the user types that they use.
 pub(super) fn columns(
     sql: &Sql,
     oids: &[u32],
     locks: &HashSet<u32>,
     relations: &mut BTreeMap<u32, Relation>,
-) -> Result<()> {
+) -> Result<Vec<UserType>> {
     let query = "
         select attrelid, attnum, attname::text, atttypid, atttypmod, attlen, xmin::text::oid, attisdropped, attgenerated,
                case when atthasmissing then array_to_string(attmissingval, '') end,
@@ -163,8 +162,8 @@ pub(super) fn columns(
         from pg_attribute where attrelid = any($1) and attnum > 0 order by attrelid, attnum";
     let rows = sql.rows(query, &[(&oids, Type::OID_ARRAY)])?;
     let used: HashSet<u32> = rows.iter().map(|row| row.try_get(3)).collect::<Result<_, _>>()?;
-    let versions =
-        type_versions(sql, &used.into_iter().filter(|oid| *oid >= FIRST_USER_OID).collect::<Vec<_>>())?;
+    let used: Vec<_> = used.into_iter().filter(|oid| *oid >= FIRST_USER_OID).collect();
+    let versions = type_versions(sql, &used)?;
     for row in rows {
         let Some(relation) = relations.get_mut(&row.try_get(0)?) else { continue };
         let (number, type_oid) = (row.try_get(1)?, row.try_get(3)?);
@@ -190,7 +189,7 @@ pub(super) fn columns(
             readable: row.try_get(10)?,
         });
     }
-    Ok(())
+    definitions(sql, &used)
 }
 
 struct TypeVersion {
@@ -206,14 +205,11 @@ fn type_versions(sql: &Sql, oids: &[u32]) -> Result<HashMap<u32, TypeVersion>> {
     if oids.is_empty() {
         return Ok(HashMap::new());
     }
-    let query = "
+    let query = format!("
         with recursive inside (top, oid) as (
             select oid, oid from unnest($1) oid
             union
-            select top, part from inside join pg_type t using (oid), lateral (
-                select t.typbasetype union all select t.typelem
-                union all select atttypid from pg_attribute where attrelid = t.typrelid and attnum > 0
-                union all select rngsubtype from pg_range where t.oid in (rngtypid, rngmultitypid)) parts (part)
+            select top, part from inside join pg_type t using (oid), lateral ({PARTS}) parts (part)
             where part <> 0)
         select top, string_agg(member || '.' || version, ',' order by t.oid, member), bool_or(not version = t.xmin),
                array_agg(distinct case when t.typrelid = 0 then t.oid else t.typrelid end)
@@ -221,10 +217,10 @@ fn type_versions(sql: &Sql, oids: &[u32]) -> Result<HashMap<u32, TypeVersion>> {
             select oid::int8, xmin from pg_enum where enumtypid = t.oid
             union all select attnum, xmin from pg_attribute where attrelid = t.typrelid and attnum > 0
         ) members (member, version)
-        group by top";
+        group by top");
     let version = |row: &tokio_postgres::Row| {
         let hash = format!("{:016x}", xxhash_rust::xxh3::xxh3_64(row.try_get::<_, &str>(1)?.as_bytes()));
         Ok((row.try_get(0)?, TypeVersion { hash, altered: row.try_get(2)?, lockable: row.try_get(3)? }))
     };
-    sql.rows(query, &[(&oids, Type::OID_ARRAY)])?.iter().map(version).collect()
+    sql.rows(&query, &[(&oids, Type::OID_ARRAY)])?.iter().map(version).collect()
 }

@@ -1,6 +1,7 @@
 //! The formats that replayed rows are written in.
 
 mod change_parquet;
+mod csv;
 mod debezium;
 mod jsonl;
 mod table;
@@ -11,6 +12,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 pub use change_parquet::write_change_parquet;
+pub use csv::print_csv;
 pub use debezium::write_debezium;
 pub use jsonl::write_jsonl;
 pub use table::{TableFormat, write_history, write_table};

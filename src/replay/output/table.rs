@@ -1,18 +1,18 @@
 //! A table's state or history as one Parquet or CSV file.
 
-use std::collections::HashSet;
 use std::io::Write;
 use std::sync::{Arc, Mutex};
 
 use arrow_array::{ArrayRef, RecordBatch, TimestampMicrosecondArray};
 use arrow_schema::SchemaRef;
 
+use super::csv::{csv_header, print_csv};
 use super::write_all;
 use crate::archive::Archive;
 use crate::columns::{Cells, Rows, fields};
 use crate::encode::{RowGroupWriter, SharedWriter};
 use crate::error::Result;
-use crate::model::{Column, Kind, Schema, unique_field_name};
+use crate::model::{Column, Kind, Schema, named_as_now};
 use crate::replay::history::Validity;
 use crate::replay::plan::LeafPlan;
 use crate::replay::{History, RowSink, read_state};
@@ -84,15 +84,7 @@ impl<'a> TableFile<'a> {
         format: TableFormat,
         out: Out<'a>,
     ) -> Result<Self> {
-        let (mut taken, mut names) = (HashSet::new(), HashSet::new());
-        let renamed = |column: &Column| {
-            let field = unique_field_name(&column.name, |name| taken.contains(name));
-            taken.insert(field.to_lowercase());
-            // Only in a history across a hole can two columns have one name.
-            let name = if names.insert(column.name.clone()) { column.name.clone() } else { field.clone() };
-            Column { field, name, ..column.clone() }
-        };
-        let columns: Vec<_> = columns.iter().map(renamed).collect();
+        let columns = named_as_now(columns);
         let target = match format {
             TableFormat::Parquet => {
                 let fields = if with_validity { fields::history(&columns) } else { fields::state(&columns) };
@@ -103,15 +95,7 @@ impl<'a> TableFile<'a> {
             }
             TableFormat::Csv => {
                 let ours = [fields::VALID_FROM, fields::VALID_TO].into_iter().filter(|_| with_validity);
-                let mut header = Vec::new();
-                for name in columns.iter().map(|column| &*column.name).chain(ours) {
-                    push_csv_field(&mut header, |out| {
-                        out.extend_from_slice(name.as_bytes());
-                        true
-                    });
-                }
-                end_csv_line(&mut header);
-                write_all(out, &header)?;
+                write_all(out, &csv_header(columns.iter().map(|column| &*column.name).chain(ours)))?;
                 Target::Csv(Mutex::new(out))
             }
         };
@@ -152,12 +136,7 @@ impl Share<'_, '_> {
                 let mut cells = rows.cells(columns);
                 cells.extend(times.iter().map(|times| Cells::new(times, Kind::Timestamptz.into())));
                 self.text.clear();
-                for row in 0..rows.count {
-                    (0..cells.len()).for_each(|column| {
-                        push_csv_field(&mut self.text, |out| rows.print(&cells, row, column, out))
-                    });
-                    end_csv_line(&mut self.text);
-                }
+                print_csv(&rows, &cells, (0..rows.count, &Vec::from_iter(0..cells.len())), &mut self.text);
                 write_all(*lock(out), &self.text)
             }
         }
@@ -192,29 +171,4 @@ impl RowSink<(Rows, Vec<Validity>)> for Share<'_, '_> {
     fn finish(self) -> Result<u64> {
         self.close()
     }
-}
-
-/// CSV as `COPY` has it, which CSV libraries cannot write: nothing is NULL, and `""` is the empty string.
-#[inline]
-fn push_csv_field(out: &mut Vec<u8>, print: impl FnOnce(&mut Vec<u8>) -> bool) {
-    let start = out.len();
-    if print(out) {
-        let text = &out[start..];
-        let special =
-            text.iter().fold(false, |found, byte| found | matches!(byte, b',' | b'"' | b'\n' | b'\r'));
-        if special || text.is_empty() || text == b"\\." {
-            let text = out.split_off(start);
-            for part in text.split(|byte| *byte == b'"') {
-                out.push(b'"');
-                out.extend_from_slice(part);
-                out.push(b'"');
-            }
-        }
-    }
-    out.push(b',');
-}
-
-fn end_csv_line(out: &mut Vec<u8>) {
-    out.pop_if(|last| *last == b',');
-    out.push(b'\n');
 }

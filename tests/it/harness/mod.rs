@@ -1,5 +1,6 @@
 //! Servers to test against, and walden as a user runs it.
 
+mod duckdb;
 mod gcs;
 mod minio;
 mod postgres;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
+pub use duckdb::*;
 pub use gcs::Gcs;
 pub use minio::Minio;
 use nix::sys::signal::{Signal, kill};
@@ -47,7 +49,13 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 #[track_caller]
 pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}; use scripts/test"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{:?} {:?}: {}",
+        command.get_program(),
+        command.get_args().collect::<Vec<_>>(),
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -56,6 +64,14 @@ pub fn files_under(path: &Path) -> Vec<PathBuf> {
         Ok(entries) => entries.flatten().flat_map(|entry| files_under(&entry.path())).collect(),
         Err(_) => Vec::from_iter(path.exists().then(|| path.into())),
     }
+}
+
+/// The code blocks of one section of a page of the docs.
+pub fn commands_in(page: &str, heading: &str) -> Vec<String> {
+    let text =
+        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").join(page)).unwrap();
+    let section = text.split_once(&format!("{heading}\n")).unwrap().1.split("\n## ").next().unwrap();
+    section.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1.into()).collect()
 }
 
 pub fn duckdb(query: &str) -> Vec<Value> {

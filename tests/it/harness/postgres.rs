@@ -32,13 +32,26 @@ fn control(action: &str, folder: &Path, arguments: &[&str]) -> Command {
     command
 }
 
+fn new_folder() -> TempDir {
+    tempfile::Builder::new().prefix("walden-test-").tempdir_in("/tmp").unwrap()
+}
+
 impl Postgres {
     pub fn start(settings: &[&str]) -> Postgres {
         Postgres::start_in(|_| (), settings)
     }
 
+    /// Of the oldest version that walden supports. It cannot be restarted.
+    pub fn start_oldest() -> Postgres {
+        let folder = new_folder();
+        let mut start = control("start", folder.path(), &["fsync=off"]);
+        let port =
+            succeed(start.env("PATH", std::env::var("OLDEST_POSTGRES_PATH").expect("set by scripts/test")));
+        Postgres { folder, port: port.trim().parse().unwrap(), session: RefCell::new(None) }
+    }
+
     fn start_in(prepare: impl FnOnce(&Path), settings: &[&str]) -> Postgres {
-        let folder = tempfile::Builder::new().prefix("walden-test-").tempdir_in("/tmp").unwrap();
+        let folder = new_folder();
         prepare(&folder.path().join("data"));
         let settings = [&["fsync=off", "shared_buffers=32MB", "wal_writer_delay=10ms"], settings].concat();
         let port = succeed(&mut control("start", folder.path(), &settings)).trim().parse().unwrap();

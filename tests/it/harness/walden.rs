@@ -1,5 +1,5 @@
 use std::fs::OpenOptions;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
@@ -20,7 +20,9 @@ impl Walden {
     }
 
     pub fn without_settings() -> Walden {
-        Walden { folder: tempfile::tempdir().unwrap(), variables: Vec::new() }
+        let own = Path::new(env!("CARGO_BIN_EXE_walden")).parent().unwrap().display();
+        let path = format!("{own}:{}", std::env::var("PATH").unwrap());
+        Walden { folder: tempfile::tempdir().unwrap(), variables: vec![("PATH".into(), path)] }
     }
 
     pub fn with(mut self, variable: &str, value: &str) -> Walden {
@@ -53,7 +55,15 @@ impl Walden {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_walden"));
+        self.program(env!("CARGO_BIN_EXE_walden"), arguments)
+    }
+
+    pub fn shell(&self, script: &str) -> Command {
+        self.program("bash", &["-euo", "pipefail", "-c", script])
+    }
+
+    pub fn program(&self, program: &str, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(self.variables.clone()).current_dir(&self.folder);
         command
     }

@@ -1,0 +1,44 @@
+//! Creating an object that nobody else has, which is the only lock that a store offers.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::Store;
+use crate::error::{Error, Failure, Result};
+use crate::manifest::paths;
+use crate::runtime::block_on;
+
+const ATTEMPTS_AT_AN_UNCLEAR_PUT: u32 = 4;
+
+impl Store {
+    /// Whether `path` now has `bytes`, which no other writer would give it. Short of plain success
+    /// the store's answer proves nothing, so what is there decides.
+    pub async fn create(&self, path: &str, bytes: Bytes) -> Result<bool> {
+        let mut failure = Error::transient(format_args!("the store keeps refusing {}", self.url_of(path)));
+        for attempt in 0..ATTEMPTS_AT_AN_UNCLEAR_PUT {
+            match self.put_if_absent(path, bytes.clone()).await {
+                Ok(true) => return Ok(true),
+                Ok(false) => {}
+                Err(error) if error.failure == Failure::Transient => failure = error,
+                Err(error) => return Err(error),
+            }
+            if let Some(stored) = self.get(path).await? {
+                return Ok(stored == bytes);
+            }
+            tokio::time::sleep(Duration::from_millis(5 << (3 * attempt))).await;
+        }
+        Err(failure)
+    }
+
+    pub fn require_conditional_puts(&self) -> Result<()> {
+        let create = || block_on(self.put_if_absent(paths::PROBE, Bytes::from_static(b"walden\n")));
+        if create()? && create()? {
+            return Err(Error::settings(format_args!(
+                "{self} ignores conditional writes, so two writers could corrupt an archive there; use a store that \
+                 honours If-None-Match"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Makes the types that a target's tables need. One that exists is only added to, unless walden made it.
+
+use std::collections::HashSet;
+
+use super::tables::OURS;
+use super::{holds, make_schema};
+use crate::error::Result;
+use crate::load::step::{Batch, Step};
+use crate::manifest::{Definition, FIRST_USER_OID, UserType};
+use crate::model::{Column, Position, quote_identifier, quote_literal};
+use crate::postgres::Target;
+
+pub fn type_name(types: &[UserType], column: &Column, at: Position) -> String {
+    match UserType::at(types, column.pg_type.oid, at) {
+        // It may have been renamed since the column's version.
+        Some(known) if column.pg_type.modifier < 0 => known.name.clone(),
+        // It was dropped before anybody could ask what it was.
+        None if column.pg_type.oid >= FIRST_USER_OID => "text".into(),
+        _ => column.type_name.clone(),
+    }
+}
+
+/// Returns whether an enum got a label, which cannot be used before that is committed.
+pub(super) fn make_missing(target: &mut Target, batch: &Batch, steps: &[&Step]) -> Result<bool> {
+    let (mut seen, mut in_order) = (HashSet::new(), Vec::new());
+    for column in steps.iter().flat_map(|step| &step.columns) {
+        after_its_parts(batch, column.pg_type.oid, &mut seen, &mut in_order);
+    }
+    let failed = |user_type: &UserType| format!("cannot make the type {}", user_type.name);
+    // Labels go alone, so that their commit shows nothing of the batch.
+    let mut labelled = false;
+    for user_type in &in_order {
+        if let Definition::Enum { labels } = &user_type.definition {
+            labelled |= add_labels(target, &user_type.name, labels)
+                .map_err(|error| error.during(failed(user_type)))?;
+        }
+    }
+    if !labelled {
+        in_order.iter().try_for_each(|user_type| {
+            make(target, user_type).map_err(|error| error.during(failed(user_type)))
+        })?;
+    }
+    Ok(labelled)
+}
+
+fn after_its_parts<'a>(
+    batch: &Batch<'a>,
+    oid: u32,
+    seen: &mut HashSet<u32>,
+    in_order: &mut Vec<&'a UserType>,
+) {
+    if let Some(user_type) =
+        UserType::at(&batch.archive.state().types, oid, batch.to).filter(|_| seen.insert(oid))
+    {
+        user_type.parts.iter().for_each(|part| after_its_parts(batch, *part, seen, in_order));
+        in_order.push(user_type);
+    }
+}
+
+fn add_labels(target: &mut Target, name: &str, labels: &[String]) -> Result<bool> {
+    let query = format!(
+        "select enumlabel from pg_type t left join pg_enum on enumtypid = t.oid where t.oid = to_regtype({}) and typtype = 'e' order by enumsortorder",
+        quote_literal(name)
+    );
+    let rows = target.query(&query)?;
+    let known: Vec<_> = rows.iter().flatten().flatten().collect();
+    let missing = labels.iter().enumerate().filter(|(_, label)| !rows.is_empty() && !known.contains(label));
+    let add = |(at, label): (usize, &String)| {
+        let place = match (at.checked_sub(1), known.first()) {
+            (Some(previous), _) => format!("after {}", quote_literal(&labels[previous])),
+            (None, first) => {
+                first.map(|first| format!("before {}", quote_literal(first))).unwrap_or_default()
+            }
+        };
+        format!("alter type {name} add value {} {place};", quote_literal(label))
+    };
+    let statements: String = missing.map(add).collect();
+    target.query(&statements).map(|_| !statements.is_empty())
+}
+
+fn make(target: &mut Target, UserType { name, schema, definition, .. }: &UserType) -> Result<()> {
+    let attribute = |(name, type_name): &(String, String)| format!("{} {type_name}", quote_identifier(name));
+    let exists = holds(target, &format!("to_regtype({}) is not null", quote_literal(name)))?;
+    let statement = match definition {
+        Definition::Composite { attributes } if exists => return alter_attributes(target, name, attributes),
+        Definition::Other => return Ok(()),
+        _ if exists => return Ok(()),
+        Definition::Extension { extension } => {
+            format!(
+                "create extension if not exists {} schema {} cascade",
+                quote_identifier(extension),
+                quote_identifier(schema)
+            )
+        }
+        Definition::Enum { labels } => {
+            format!(
+                "create type {name} as enum ({})",
+                Vec::from_iter(labels.iter().map(|it| quote_literal(it))).join(", ")
+            )
+        }
+        Definition::Domain { base } => format!("create domain {name} as {base}"),
+        Definition::Range { subtype, multirange } => {
+            format!("create type {name} as range (subtype = {subtype}, multirange_type_name = {multirange})")
+        }
+        Definition::Composite { attributes } => {
+            format!(
+                "create type {name} as ({}); comment on type {name} is {OURS}",
+                Vec::from_iter(attributes.iter().map(attribute)).join(", ")
+            )
+        }
+    };
+    make_schema(target, schema)?;
+    target.query(&statement).map(drop)
+}
+
+/// A composite's text goes by position, so only its tail can be made again.
+fn alter_attributes(target: &mut Target, name: &str, wanted: &[(String, String)]) -> Result<()> {
+    let oid = format!("to_regtype({})", quote_literal(name));
+    let rows = target.query(&format!(
+        "select attname, format_type(atttypid, atttypmod) from pg_attribute
+         where attrelid = (select typrelid from pg_type where oid = {oid}) and attnum > 0 and not attisdropped order by attnum"
+    ))?;
+    let has: Vec<_> = rows.iter().filter_map(|row| row[0].clone().zip(row[1].clone())).collect();
+    let same = has.iter().zip(wanted).take_while(|(has, wanted)| has == wanted).count();
+    if same < has.len() && !holds(target, &format!("obj_description({oid}, 'pg_type') = {OURS}"))? {
+        return Ok(());
+    }
+    let drops =
+        has[same..].iter().map(|(attribute, _)| format!("drop attribute {}", quote_identifier(attribute)));
+    let adds = wanted[same..]
+        .iter()
+        .map(|(attribute, type_name)| format!("add attribute {} {type_name}", quote_identifier(attribute)));
+    target
+        .query(&drops.chain(adds).map(|action| format!("alter type {name} {action};")).collect::<String>())
+        .map(drop)
+}

@@ -1,0 +1,208 @@
+//! A batch as a target is given it, and what a target remembers of it.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use crate::archive::Archive;
+use crate::columns::Rows;
+use crate::error::{Error, Result};
+use crate::manifest::TableId;
+use crate::model::{Column, ColumnId, Position, Seq, TableName, quote_literal};
+use crate::replay::batch::{BatchAction, Reached, TableBatch, default_in};
+use crate::replay::{ChangeLog, Chosen, Effect, RowSink};
+use crate::snapshot::CopyProgress;
+
+/// A target's record of one of its tables.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Loaded {
+    /// In the target.
+    pub name: TableName,
+    pub archive: String,
+    pub table: TableId,
+    /// In the source, as of its position.
+    pub source: TableName,
+    /// Only for a log of changes: the archive's last `_seq` at its position.
+    pub last_seq: Option<Seq>,
+    pub reached: Reached,
+    pub columns: Vec<LoadedColumn>,
+    /// The columns that have ever had an entry in the target's `_raw`.
+    pub raw: BTreeSet<ColumnId>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LoadedColumn {
+    pub id: ColumnId,
+    /// Both as the target has them.
+    pub name: String,
+    pub type_name: String,
+}
+
+impl Loaded {
+    pub fn parse(json: &str) -> Result<Loaded> {
+        serde_json::from_str(json).map_err(|error| {
+            Error::needs_person(format_args!(
+                "walden.loaded in the target is damaged ({error}); drop it, and pass --resync '*'"
+            ))
+        })
+    }
+
+    /// The rows of `walden.loaded`, for a `VALUES`.
+    pub fn sql_rows<'a>(records: impl Iterator<Item = &'a Loaded>, name: fn(&TableName) -> String) -> String {
+        let row = |record: &Loaded| {
+            let json = serde_json::to_string(record).expect("a record has only string keys");
+            format!(
+                "({}, '{}', {})",
+                quote_literal(&name(&record.name)),
+                record.reached.position,
+                quote_literal(&json)
+            )
+        };
+        Vec::from_iter(records.map(row)).join(", ")
+    }
+
+    pub fn column(&self, id: ColumnId) -> Option<&LoadedColumn> {
+        self.columns.iter().find(|column| column.id == id)
+    }
+
+    pub fn is_key(&self, column: &LoadedColumn) -> bool {
+        self.reached.key.contains(&column.id)
+    }
+}
+
+pub struct Batch<'a> {
+    pub archive: &'a Archive,
+    pub to: Position,
+    pub steps: Vec<Step<'a>>,
+    /// Tables whose source is gone, and whose names are needed.
+    pub dropped: Vec<TableName>,
+    /// The records that stay as they are.
+    pub kept: Vec<Loaded>,
+    pub waiting: Vec<String>,
+    pub request: &'a Request,
+    pub progress: &'a CopyProgress,
+}
+
+/// One table's part of a batch.
+pub struct Step<'a> {
+    pub chosen: Chosen<'a>,
+    /// The record of the target's table, which in a replacement may have held another.
+    pub before: Option<Loaded>,
+    pub after: Loaded,
+    /// Whether the user has asked for this table to be loaded anew.
+    pub resync: bool,
+    /// Those of `after`, with its names as their field names.
+    pub columns: Vec<Column>,
+    pub content: Content<'a>,
+}
+
+pub enum Content<'a> {
+    State(TableBatch<'a>),
+    Log(ChangeLog<'a>),
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Counts {
+    pub added: u64,
+    pub removed: u64,
+}
+
+impl Batch<'_> {
+    /// Whether it would change nothing, not even a position.
+    pub fn is_empty(&self) -> bool {
+        self.steps
+            .iter()
+            .all(|step| step.before.as_ref() == Some(&step.after) && step.action() != BatchAction::Replace)
+    }
+
+    /// Gives a step's rows to `new_sink`s on several threads.
+    pub fn read<S: RowSink<(Effect, Rows)>>(
+        &self,
+        step: &Step,
+        new_sink: impl Fn() -> S + Sync,
+    ) -> Result<(Counts, Vec<S::Output>)> {
+        let counted = || Counted { sink: new_sink(), counts: Counts::default(), progress: self.progress };
+        let done = self.progress.pages_done.load(Relaxed) + step.most_rows();
+        let shares = match &step.content {
+            Content::State(batch) => batch.read(self.archive, self.request.memory, counted)?,
+            Content::Log(log) => {
+                let mut sink = counted();
+                log.read(self.request.memory, |rows| sink.write((Effect::Add, rows)))?;
+                vec![sink.finish()?]
+            }
+        };
+        self.progress.pages_done.store(done, Relaxed);
+        let sum = |of: fn(&Counts) -> u64| shares.iter().map(|(counts, _)| of(counts)).sum();
+        let counts = Counts { added: sum(|it| it.added), removed: sum(|it| it.removed) };
+        Ok((counts, shares.into_iter().map(|(_, output)| output).collect()))
+    }
+}
+
+impl Step<'_> {
+    pub fn action(&self) -> BatchAction {
+        match &self.content {
+            Content::State(batch) => batch.action,
+            Content::Log(_) if self.before.is_none() || self.resync => BatchAction::Replace,
+            Content::Log(_) => BatchAction::Append,
+        }
+    }
+
+    pub fn most_rows(&self) -> u64 {
+        match &self.content {
+            Content::State(batch) => batch.most_rows(),
+            Content::Log(log) => log.changes.files.iter().map(|file| file.rows).sum(),
+        }
+    }
+
+    /// Whether it does anything to the table beside adding and removing some rows.
+    pub fn reshapes(&self) -> bool {
+        let same =
+            |before: &Loaded| (&before.name, &before.columns) == (&self.after.name, &self.after.columns);
+        self.action() == BatchAction::Replace || !self.before.as_ref().is_some_and(same)
+    }
+
+    /// Postgres's text for what a new column is in the rows that the target already has.
+    pub fn default_of(&self, column: &Column) -> Option<&str> {
+        let goes_on = matches!(self.content, Content::State(_)) && self.action() != BatchAction::Replace;
+        let before = self.before.as_ref().filter(|before| goes_on && before.column(column.id).is_none())?;
+        default_in(&self.chosen, &before.reached, column).flatten()
+    }
+
+    pub fn not_ours(&self) -> String {
+        format!(
+            "{} in the target has rows that walden did not load; choose another name with --map, or overwrite them with {}",
+            self.after.name,
+            self.resync_flag()
+        )
+    }
+
+    /// The way on after a failure that concerns this table.
+    pub fn resync_flag(&self) -> String {
+        format!("--resync {}", self.after.source)
+    }
+}
+
+struct Counted<'a, S> {
+    sink: S,
+    counts: Counts,
+    progress: &'a CopyProgress,
+}
+
+impl<S: RowSink<(Effect, Rows)>> RowSink<(Effect, Rows)> for Counted<'_, S> {
+    type Output = (Counts, S::Output);
+
+    fn write(&mut self, (effect, rows): (Effect, Rows)) -> Result<()> {
+        let count = rows.count as u64;
+        *(if effect == Effect::Add { &mut self.counts.added } else { &mut self.counts.removed }) += count;
+        self.progress.rows.fetch_add(count, Relaxed);
+        self.progress.pages_done.fetch_add(count, Relaxed);
+        self.sink.write((effect, rows))
+    }
+
+    fn finish(self) -> Result<Self::Output> {
+        Ok((self.counts, self.sink.finish()?))
+    }
+}

@@ -1,0 +1,59 @@
+//! The definitions of the source's own types.
+
+use tokio_postgres::Row;
+use tokio_postgres::types::Type;
+
+use crate::error::Result;
+use crate::manifest::{Definition, FIRST_USER_OID, UserType};
+use crate::model::Position;
+use crate::postgres::Sql;
+
+/// The types that a row of `pg_type t` is made of.
+pub(super) const PARTS: &str = "
+    select t.typbasetype union all select t.typelem
+    union all select atttypid from pg_attribute where attrelid = t.typrelid and attnum > 0
+    union all select rngsubtype from pg_range where t.oid = rngtypid
+    union all select rngtypid from pg_range where t.oid = rngmultitypid";
+
+/// Those of `oids` and all that they are made of, with no `since` yet.
+pub(super) fn definitions(sql: &Sql, oids: &[u32]) -> Result<Vec<UserType>> {
+    if oids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = format!(
+        "with recursive used (oid) as (
+             select unnest($1)
+             union
+             select part from used join pg_type t using (oid), lateral ({PARTS}) parts (part) where part >= {FIRST_USER_OID})
+         select t.oid, format_type(t.oid, null), n.nspname::text,
+                array(select part from ({PARTS}) parts (part) where part >= {FIRST_USER_OID} order by 1),
+                (select extname::text from pg_depend join pg_extension e on e.oid = refobjid
+                 where classid = 'pg_type'::regclass and objid = t.oid and deptype = 'e'),
+                case when t.typtype <> 'c' or (select relkind from pg_class where oid = t.typrelid) = 'c' then t.typtype::text end,
+                array(select enumlabel::text from pg_enum where enumtypid = t.oid order by enumsortorder),
+                format_type(coalesce(r.rngsubtype, t.typbasetype), t.typtypmod), format_type(r.rngmultitypid, null),
+                coalesce(a.names, '{{}}'), coalesce(a.types, '{{}}')
+         from used join pg_type t using (oid) join pg_namespace n on n.oid = t.typnamespace
+         left join pg_range r on r.rngtypid = t.oid, lateral (
+             select array_agg(attname::text order by attnum), array_agg(format_type(atttypid, atttypmod) order by attnum)
+             from pg_attribute where attrelid = t.typrelid and attnum > 0 and not attisdropped) a (names, types)
+         order by 1"
+    );
+    sql.rows(&query, &[(&oids, Type::OID_ARRAY)])?.iter().map(user_type).collect()
+}
+
+fn user_type(row: &Row) -> Result<UserType> {
+    let texts = |index| row.try_get::<_, Vec<String>>(index);
+    let definition = match (row.try_get(4)?, row.try_get(5)?) {
+        (Some(extension), _) => Definition::Extension { extension },
+        (_, Some("e")) => Definition::Enum { labels: texts(6)? },
+        (_, Some("d")) => Definition::Domain { base: row.try_get(7)? },
+        (_, Some("r")) => Definition::Range { subtype: row.try_get(7)?, multirange: row.try_get(8)? },
+        (_, Some("c")) => {
+            Definition::Composite { attributes: texts(9)?.into_iter().zip(texts(10)?).collect() }
+        }
+        _ => Definition::Other,
+    };
+    let (oid, name, schema, parts) = (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?);
+    Ok(UserType { oid, since: Position::ORIGIN, name, schema, parts, definition })
+}

@@ -1,0 +1,53 @@
+//! CSV as `COPY` has it, which CSV libraries cannot write: nothing is NULL, and `""` is the empty string.
+
+use std::ops::Range;
+
+use crate::columns::{Cells, Rows};
+
+pub fn print_csv(
+    rows: &Rows,
+    cells: &[Cells],
+    (range, columns): (Range<usize>, &[usize]),
+    out: &mut Vec<u8>,
+) {
+    for row in range {
+        columns.iter().for_each(|column| push_field(out, |out| rows.print(cells, row, *column, out)));
+        end_line(out);
+    }
+}
+
+pub(super) fn csv_header<'a>(names: impl Iterator<Item = &'a str>) -> Vec<u8> {
+    let mut header = Vec::new();
+    for name in names {
+        push_field(&mut header, |out| {
+            out.extend_from_slice(name.as_bytes());
+            true
+        });
+    }
+    end_line(&mut header);
+    header
+}
+
+#[inline]
+fn push_field(out: &mut Vec<u8>, print: impl FnOnce(&mut Vec<u8>) -> bool) {
+    let start = out.len();
+    if print(out) {
+        let text = &out[start..];
+        let special =
+            text.iter().fold(false, |found, byte| found | matches!(byte, b',' | b'"' | b'\n' | b'\r'));
+        if special || text.is_empty() || text == b"\\." {
+            let text = out.split_off(start);
+            for part in text.split(|byte| *byte == b'"') {
+                out.push(b'"');
+                out.extend_from_slice(part);
+                out.push(b'"');
+            }
+        }
+    }
+    out.push(b',');
+}
+
+fn end_line(out: &mut Vec<u8>) {
+    out.pop_if(|last| *last == b',');
+    out.push(b'\n');
+}

@@ -1,0 +1,156 @@
+//! `walden load` into PostgreSQL.
+
+use std::process::Command;
+
+use crate::harness::*;
+
+#[test]
+fn existing_tables_keep_their_constraints_triggers_and_own_columns() {
+    let schema = "
+        create table parent (id int generated always as identity primary key, code text unique, twice int generated always as (id * 2) stored);
+        create table child (id int primary key, parent int references parent on delete cascade);
+        insert into parent (code) values ('a'), ('b'); insert into child values (1, 1), (2, 2)";
+    let ((source, walden), target) = (archived(schema, &[]), Postgres::start(&[]));
+    target.run(&format!(
+        "{schema}; truncate parent cascade; alter table child add note text;
+         create function refuse() returns trigger language plpgsql as $$ begin raise 'fired'; end $$;
+         create trigger refuse before insert or delete on parent for each row execute function refuse();
+         create role loader login; grant all on database postgres to loader; grant all on parent, child to loader"
+    ));
+    walden.fails(
+        2,
+        &["load", "--into", &target.url_for("loader", "postgres")],
+        &["foreign keys or triggers", "session_replication_role"],
+    );
+    walden.ok(&["load", "--into", &target.url()]);
+    target.run("update child set note = 'mine'");
+    source.each(&[
+        "update parent set code = 'c' where id = 1; update parent set code = 'a' where id = 2; update parent set code = 'b' where id = 1",
+        "insert into parent (code) values ('d'); update child set parent = 3 where id = 1; insert into child values (3, 3)",
+    ]);
+    walden.once(&[]);
+    walden.ok(&["load", "--into", &target.url()]);
+    assert_eq!(target.table("parent"), source.table("parent"));
+    assert_eq!(
+        target.value("select string_agg(concat(id, parent, note), ' ' order by id) from child"),
+        "13mine 22mine 33"
+    );
+    assert_eq!(target.value("select nextval('parent_id_seq')"), "4");
+}
+
+#[test]
+fn a_refused_row_stops_the_batch_and_is_named() {
+    let (source, walden) = archived(
+        "create table a (id int primary key); create table t (id int primary key, v text); insert into t values (1, 'ok')",
+        &[],
+    );
+    let target = Postgres::start(&[]);
+    target.run("create table t (id int primary key, v varchar(4) check (v <> 'bad'))");
+    let load = ["load", "--into", &target.url()];
+    walden.ok(&load);
+    for (change, cause) in [
+        (
+            "insert into a values (1); insert into t select n, case n when 7777 then 'bad' end from generate_series(2, 20000) n",
+            "t_v_check",
+        ),
+        (
+            "update t set v = 'too long' where id = 7777; update t set v = 'new' where id = 1",
+            "too long for type",
+        ),
+        ("update t set v = 'bad' where id = 7777", "t_v_check"),
+    ] {
+        source.run(change);
+        walden.once(&[]);
+        walden.fails(3, &load, &["public.t: the row (id=7777)", cause, "--resync public.t"]);
+        assert_eq!(target.value("select (select count(*) from a) + count(*) from t"), "1");
+    }
+    target.run("alter table t drop v");
+    walden.fails(2, &load, &["public.t", "does not exist", "--resync public.t"]);
+    walden.ok(&[&load[..], &["--resync", "t"]].concat());
+    assert_eq!((target.table("a"), target.table("t")), (source.table("a"), source.table("t")));
+}
+
+#[test]
+fn types_are_made_as_they_were_and_follow_the_source() {
+    let (source, walden) = archived(
+        "create schema kinds; create type kinds.mood as enum ('sad', 'glad'); create domain moods as kinds.mood[];
+         create type pair as (x int, m moods); create extension ltree;
+         create table t (id ltree primary key, p pair, m kinds.mood); insert into t values ('a.b', row(1, '{sad}'), 'glad')",
+        &[],
+    );
+    let (then, rows_then, target) = (source.now(), source.table("t"), Postgres::start(&[]));
+    let load = || {
+        walden.once(&[]);
+        walden.ok(&["load", "--into", &target.url()]);
+        assert_eq!(target.table("t"), source.table("t"));
+    };
+    load();
+    source.run("update t set id = 'a.c'");
+    load();
+    source.each(&[
+        "alter type kinds.mood add value 'mad' before 'sad'",
+        "alter type kinds.mood rename value 'glad' to 'happy'",
+    ]);
+    source.run("alter type pair drop attribute x, add attribute y text; insert into t values ('z', row('{mad}', 'y'), 'mad')");
+    load();
+    assert_eq!(target.value("select string_agg(m::text, ' ' order by m) from t"), "mad happy");
+
+    target.run("create database earlier");
+    walden.ok(&["load", "--into", &target.url_for("postgres", "earlier"), "--to", &then]);
+    let earlier = Session::connect(&target.url_for("postgres", "earlier"));
+    assert_eq!(
+        (earlier.table("t"), earlier.rows("select enum_range(null::kinds.mood)")),
+        (rows_then, vec![vec![Some("{sad,glad}".into())]])
+    );
+}
+
+#[test]
+fn a_table_that_walden_made_gives_fresh_ids() {
+    let (_source, walden) = archived(
+        "create table t (id serial primary key); insert into t select from generate_series(1, 5)",
+        &[],
+    );
+    let target = Postgres::start(&[]);
+    for expected in ["6", "7"] {
+        walden.ok(&["load", "--into", &target.url()]);
+        assert_eq!(target.value("insert into t default values returning id"), expected);
+    }
+}
+
+#[test]
+fn a_migration_from_14_under_load_always_balances_and_gives_fresh_ids() {
+    let (old, new) = (Postgres::start_oldest(), Postgres::start(&[]));
+    assert!(old.value("show server_version").starts_with("14."));
+    old.initialize_pgbench();
+    old.run("alter table pgbench_history add id bigserial primary key; create sequence tickets; select nextval('tickets')");
+    let pgbench = old.pgbench(200);
+    let walden = Walden::new(&old)
+        .with("OLD", &old.url())
+        .with("NEW", &new.url())
+        .with("WALDEN_FLUSH_INTERVAL", "100ms");
+    let step = |number: usize| {
+        let commands = commands_in("loading.md", "## A migration").remove(number);
+        succeed(walden.shell(&commands).env_remove("WALDEN_SOURCE"))
+    };
+    step(0);
+    let (run, follower) = (walden.start(&[]), walden.spawn(&["load", "--into", &new.url(), "--follow"]));
+    let sums = "select (select sum(abalance) from pgbench_accounts), (select sum(tbalance) from pgbench_tellers),
+                       (select sum(bbalance) from pgbench_branches), coalesce(sum(delta), 0), count(*) from pgbench_history";
+    let mut seen = std::collections::HashSet::new();
+    eventually("the target has been through many states", || {
+        let row = new.rows(sums).remove(0);
+        assert!(row[4] == Some("0".into()) || row[..4].iter().all(|sum| *sum == row[0]), "{row:?}");
+        seen.insert(row);
+        seen.len() > 10
+    });
+    old.stop_pgbench(pgbench);
+    run.terminate();
+    drop(follower);
+    step(2);
+    for table in ["pgbench_accounts", "pgbench_branches", "pgbench_history", "pgbench_tellers"] {
+        assert!(new.table(table) == old.table(table), "{table}");
+    }
+    let next = "insert into pgbench_history default values returning id || ' ' || nextval('tickets')";
+    assert_eq!(new.value(next), old.value(next));
+    succeed(Command::new("pgbench").args(["-n", "-t", "5", &new.url()]));
+}
