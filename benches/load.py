@@ -38,8 +38,8 @@ def first_load(runs: int) -> None:
 
         def start_afresh() -> None:
             target.sql("drop database if exists copy; create database copy; checkpoint")
-            (source.folder / "copy.duckdb").unlink(missing_ok=True)
-            remove(source.folder / "batches")
+            (target.folder / "copy.duckdb").unlink(missing_ok=True)
+            remove(target.folder / "batches")
 
         def load(name: str, into: str) -> Contender:
             return Contender(
@@ -59,7 +59,7 @@ def first_load(runs: int) -> None:
 
         idle = [Contender(load.name, load.command) for load in loads]
         for contender in idle:
-            run("env", "-C", source.folder, *contender.command)
+            run("env", "-C", target.folder, *contender.command)
         race("a load with nothing new", 1, idle, target, runs)
 
 

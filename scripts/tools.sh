@@ -50,3 +50,39 @@ use_packages() {
 use_servers() {
     use_packages postgresql=18 pgvector minio-server duckdb-cli openssl
 }
+
+# Puts first on PATH a Python with these packages, installing them the first time.
+use_python() {
+    local prefix
+    prefix=$tools/python-$(echo "$*" | cksum | cut -d' ' -f1)
+    if [ ! -e "$prefix/.complete" ]; then
+        echo "Installing $* into $prefix" >&2
+        rm -rf "$prefix"
+        (have python3 && python3 -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' || use_packages python=3.12 pip
+            python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --disable-pip-version-check "$@" >&2) || return 1
+        touch "$prefix/.complete"
+    fi
+    PATH=$prefix/bin:$PATH
+}
+
+# DuckDB's extensions come as Python packages, so that nothing is downloaded while it runs.
+duckdb_packages=(duckdb==1.5.5 duckdb-extension-{httpfs,iceberg,avro,postgres-scanner}==1.5.5)
+
+# Spark, PyIceberg and DuckDB's extensions. Sets SPARK_JARS to a folder with Iceberg's runtime and S3's file system.
+use_readers() {
+    have java || use_packages openjdk=21
+    use_python "${duckdb_packages[@]}" pyspark==4.1.4 'pyiceberg[pyarrow]==0.12.0' pytz
+    local jar jars=(
+        org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:1.12.0
+        org.apache.iceberg:iceberg-aws-bundle:1.12.0
+        org.apache.hadoop:hadoop-aws:3.4.2
+    )
+    SPARK_JARS=$tools/jars-$(echo "${jars[*]}" | cksum | cut -d' ' -f1)
+    export SPARK_JARS
+    [ -e "$SPARK_JARS/.complete" ] && return
+    have mvn || use_packages maven
+    for jar in "${jars[@]}"; do
+        (cd "$tools" && mvn --quiet --batch-mode dependency:copy -Dartifact="$jar" -DoutputDirectory="$SPARK_JARS" >&2) || return 1
+    done
+    touch "$SPARK_JARS/.complete"
+}

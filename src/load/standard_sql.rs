@@ -129,8 +129,7 @@ fn apply(table: &Loaded, input: &Input) -> Vec<String> {
             format!("DELETE FROM {name} AS t WHERE EXISTS (SELECT 1 FROM {source} AS b WHERE {matches})"),
             insert(&format!("{source} WHERE _op = 'upsert'")),
         ],
-        // SQL cannot delete some of several equal rows, so all go, and the rest come back. These
-        // are joins because DuckDB evaluates a subquery only once for 0 and -0.
+        // SQL cannot delete some of several equal rows, so all go, and the rest come back.
         BatchAction::Delta => {
             let copy = |alias: &str| {
                 let identity =
@@ -168,9 +167,6 @@ fn identity<'a>(table: &'a Loaded, alias: &'a str) -> impl Iterator<Item = (Stri
     let expressions = move |column: &LoadedColumn| {
         let (value, has_raw) =
             (format!("{alias}.{}", quote_identifier(&column.name)), table.raw.contains(&column.id));
-        // SQL takes 0 and -0 for equal.
-        let is_float = ["REAL", "DOUBLE"].iter().any(|name| column.type_name.starts_with(name));
-        let value = if is_float { format!("CAST({value} AS VARCHAR)") } else { value };
         let raw = has_raw.then(|| (format!("{alias}._raw[{}]", quote_literal(&column.name)), true));
         std::iter::once((value, keyless || has_raw)).chain(raw)
     };

@@ -14,10 +14,6 @@ pub struct DuckDb {
     pub prelude: String,
 }
 
-pub fn quoted(name: &str) -> String {
-    format!("\"{}\"", name.replace('"', "\"\""))
-}
-
 impl DuckDb {
     pub fn at(file: PathBuf) -> DuckDb {
         DuckDb { file, prelude: String::new() }
