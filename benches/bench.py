@@ -5,6 +5,7 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import drain
+import lake
 import latency
 import load
 import replay
@@ -14,6 +15,8 @@ OTHERS = {
     "snapshot": replay.snapshot_and_export,
     "large-export": replay.large_export,
     "load": load.compare,
+    "views": lake.views,
+    "iceberg": lake.iceberg,
     "freshness": latency.freshness,
     "opening": latency.opening,
 }

@@ -68,21 +68,16 @@ use_python() {
 # DuckDB's extensions come as Python packages, so that nothing is downloaded while it runs.
 duckdb_packages=(duckdb==1.5.5 duckdb-extension-{httpfs,iceberg,avro,postgres-scanner}==1.5.5)
 
-# Spark, PyIceberg and DuckDB's extensions. Sets SPARK_JARS to a folder with Iceberg's runtime and S3's file system.
+SPARK_JARS=$tools/jars-$(cksum <tests/spark-jars.xml | cut -d' ' -f1)
+export SPARK_JARS
+
+# Spark, PyIceberg and DuckDB's extensions.
 use_readers() {
-    have java || use_packages openjdk=21
-    use_python "${duckdb_packages[@]}" pyspark==4.1.4 'pyiceberg[pyarrow]==0.12.0' pytz
-    local jar jars=(
-        org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:1.12.0
-        org.apache.iceberg:iceberg-aws-bundle:1.12.0
-        org.apache.hadoop:hadoop-aws:3.4.2
-    )
-    SPARK_JARS=$tools/jars-$(echo "${jars[*]}" | cksum | cut -d' ' -f1)
-    export SPARK_JARS
+    java -version 2>&1 | grep -Eq 'version "(17|21)' || use_packages openjdk=21 || return 1
+    use_python "${duckdb_packages[@]}" pyspark==4.1.4 'pyiceberg[pyarrow]==0.12.0' pytz || return 1
     [ -e "$SPARK_JARS/.complete" ] && return
-    have mvn || use_packages maven
-    for jar in "${jars[@]}"; do
-        (cd "$tools" && mvn --quiet --batch-mode dependency:copy -Dartifact="$jar" -DoutputDirectory="$SPARK_JARS" >&2) || return 1
-    done
+    have mvn || use_packages maven || return 1
+    mvn --quiet --batch-mode --file tests/spark-jars.xml dependency:copy-dependencies \
+        -DexcludeGroupIds=io.netty,org.slf4j -DoutputDirectory="$SPARK_JARS" >&2 || return 1
     touch "$SPARK_JARS/.complete"
 }

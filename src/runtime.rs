@@ -45,10 +45,10 @@ pub fn join<T>(thread: std::thread::ScopedJoinHandle<'_, T>) -> T {
 
 /// Shares `items` out among up to `threads` workers, each of which pulls from its iterator until
 /// none is left. The first error stops them all. Returns what each worker returned.
-pub fn share_out<T: Sync, R: Send>(
-    items: &[T],
+pub fn share_out<'a, T: Sync, R: Send>(
+    items: &'a [T],
     threads: usize,
-    worker: impl Fn(&mut dyn Iterator<Item = &T>) -> Result<R> + Sync,
+    worker: impl Fn(&mut dyn Iterator<Item = &'a T>) -> Result<R> + Sync,
 ) -> Result<Vec<R>> {
     let next = AtomicUsize::new(0);
     let work = || {
@@ -59,4 +59,16 @@ pub fn share_out<T: Sync, R: Send>(
         let others: Vec<_> = (1..threads.min(items.len())).map(|_| scope.spawn(work)).collect();
         std::iter::once(work()).chain(others.into_iter().map(join)).collect()
     })
+}
+
+/// The results come in no order.
+pub fn map_in_parallel<'a, T: Sync, R: Send>(
+    items: &'a [T],
+    threads: usize,
+    each: impl Fn(&'a T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    Ok(share_out(items, threads, |share| share.map(&each).collect::<Result<Vec<_>>>())?
+        .into_iter()
+        .flatten()
+        .collect())
 }

@@ -4,6 +4,7 @@ mod aws;
 mod checkpoint;
 mod content;
 mod create;
+mod follow;
 mod log;
 mod store;
 mod sweep;

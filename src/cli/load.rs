@@ -69,14 +69,18 @@ impl Load {
             );
             Vec::from_iter(report.tables.iter().map(describe).chain([end])).join("\n")
         })?;
-        report.waiting.iter().for_each(say);
-        match report.waiting.len() {
-            0 => Ok(()),
-            count => Err(Error::needs_person(format_args!(
-                "{} could not be brought up to date",
-                counted(count as u64, "table")
-            ))),
-        }
+        require_none_waiting(&report.waiting)
+    }
+}
+
+pub(super) fn require_none_waiting(reasons: &[String]) -> Result<()> {
+    reasons.iter().for_each(say);
+    match reasons.len() {
+        0 => Ok(()),
+        count => Err(Error::needs_person(format_args!(
+            "{} could not be brought up to date",
+            counted(count as u64, "table")
+        ))),
     }
 }
 

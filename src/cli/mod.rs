@@ -5,6 +5,7 @@ mod detach;
 mod export;
 mod files;
 mod history;
+mod iceberg;
 mod load;
 mod log;
 mod options;
@@ -12,6 +13,7 @@ mod recover;
 mod run;
 pub mod settings;
 mod snapshot;
+mod sql;
 mod terminal;
 mod verify;
 
@@ -49,6 +51,10 @@ enum Command {
     History(history::History),
     /// Bring a database, a DuckDB file or a folder of batches up to date, exactly once
     Load(load::Load),
+    /// Print SQL that defines each table's state and changes as views
+    Sql(sql::Sql),
+    /// Bring the Iceberg tables in the archive up to date
+    Iceberg(iceberg::Iceberg),
     /// List the manifests
     Log(log::Log),
     /// Check the log and every file, and with --source every row
@@ -82,6 +88,8 @@ fn run() -> Result<()> {
         Command::Export(command) => command.execute(),
         Command::History(command) => command.execute(),
         Command::Load(command) => command.execute(),
+        Command::Sql(command) => command.execute(),
+        Command::Iceberg(command) => command.execute(),
         Command::Log(command) => command.execute(),
         Command::Recover(command) => command.execute(),
         Command::Detach(command) => command.execute(),

@@ -7,15 +7,20 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::options::{Common, List, Reading, Tables, interval};
 use super::terminal::{counted, with_progress};
+use crate::archive::{Archive, Store};
 use crate::capture::{self, Choices, Live, Settings};
 use crate::error::{Error, Result};
+use crate::lake::iceberg::Lake;
 use crate::manifest::Keyless;
 use crate::model::{ColumnPattern, ColumnType};
+use crate::replay::Selection;
 use crate::runtime::{block_on, lock, spawn};
+
+const PAUSE_AFTER_A_FAILURE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub(super) struct Run {
@@ -47,6 +52,9 @@ pub(super) struct Run {
     /// The longest that a change waits for its manifest
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = interval)]
     flush_interval: Duration,
+    /// Keep the Iceberg tables up to date too
+    #[arg(long)]
+    iceberg: bool,
     #[command(flatten)]
     reading: Reading,
 }
@@ -67,6 +75,10 @@ impl Run {
         let settings = self.reading.settings(self.common.store()?)?;
         let settings = Settings { choices, once: self.once, flush_interval: self.flush_interval, ..settings };
         let live = stopped_by_signals()?;
+        let mut lake = self.iceberg.then(|| Lake::new(Selection::default(), settings.memory));
+        if let Some(mut lake) = lake.take_if(|_| !self.once) {
+            beside_the_stream("Iceberg", &settings.store, &live, move |archive| lake.follow(archive));
+        }
         with_progress(Some(&live), &live.snapshot, || capture::run(&settings, &live))?;
         if self.once && live.stop.load(Relaxed) {
             return Err(Error::transient("stopped before catching up; what had arrived is archived"));
@@ -84,8 +96,34 @@ impl Run {
                 counted(totals.files, "file"),
                 ByteSize(totals.bytes)
             )
-        })
+        })?;
+        if let Some(mut lake) = lake {
+            lake.update(&mut Archive::open(settings.store)?)?
+                .waiting
+                .iter()
+                .for_each(|reason| warn!("{reason}"));
+        }
+        Ok(())
     }
+}
+
+/// Runs `job` once the stream has started, on a thread that the stream never waits for, even to end.
+fn beside_the_stream(
+    name: &'static str,
+    store: &Store,
+    live: &Arc<Live>,
+    mut job: impl FnMut(&mut Archive) -> Result<()> + Send + 'static,
+) {
+    let (store, live) = (store.clone(), live.clone());
+    std::thread::spawn(move || {
+        while !live.streaming.load(Relaxed) {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        while let Err(error) = Archive::open(store.clone()).and_then(|mut archive| job(&mut archive)) {
+            warn!(%error, "{name} has stopped, and the stream goes on; trying again in {PAUSE_AFTER_A_FAILURE:?}");
+            std::thread::sleep(PAUSE_AFTER_A_FAILURE);
+        }
+    });
 }
 
 /// The first signal makes a streaming run commit and end. Any other ends the process at once, which is always safe.

@@ -24,7 +24,7 @@ pub const COUNT: &str = "_count";
 /// Begins the `_raw` key of an old value.
 pub const OLD_PREFIX: &str = "_old.";
 
-fn field(name: &str, id: i32, data_type: DataType, nullable: bool) -> FieldRef {
+pub fn field(name: &str, id: i32, data_type: DataType, nullable: bool) -> FieldRef {
     let id = [("PARQUET:field_id".to_string(), id.to_string())];
     Arc::new(Field::new(name, data_type, nullable).with_metadata(id.into()))
 }

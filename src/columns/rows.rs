@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
-use arrow_array::{Array, ArrayRef, MapArray, StringArray, StructArray};
+use arrow_array::{Array, ArrayRef, MapArray, StringArray, StructArray, new_null_array};
 use arrow_buffer::{NullBuffer, OffsetBuffer};
 use arrow_schema::{DataType, FieldRef};
 
@@ -124,6 +124,29 @@ impl Rows {
             Err(_) => cells[column].print(row, out),
         }
         true
+    }
+
+    /// These rows, which are in the columns `own`, in the columns `wanted`. Those that they lack are null.
+    pub fn in_columns(mut self, own: &[Column], wanted: &[Column]) -> Rows {
+        let place =
+            |columns: &[Column], column: &Column| columns.iter().position(|other| other.id == column.id);
+        let nulls = |column| new_null_array(fields::column(column).data_type(), self.count);
+        let array = |column| place(own, column).map_or_else(|| nulls(column), |at| self.arrays[at].clone());
+        self.arrays = wanted.iter().map(array).collect();
+        self.raw.retain_mut(|raw| place(wanted, &own[raw.column]).map(|at| raw.column = at).is_some());
+        self.raw.sort_by_key(|raw| (raw.row, raw.column));
+        self
+    }
+
+    /// Of each row's [`Rows::identify`].
+    pub fn hashes(&self, columns: &[Column], seed: u64) -> Vec<u128> {
+        let (cells, all, mut bytes) = (self.cells(columns), Vec::from_iter(0..columns.len()), Vec::new());
+        let hash = |row| {
+            bytes.clear();
+            self.identify(&cells, row, &all, &mut bytes);
+            xxhash_rust::xxh3::xxh3_128_with_seed(&bytes, seed)
+        };
+        (0..self.count).map(hash).collect()
     }
 
     /// The `chosen` columns of a row, for a person to find it by.

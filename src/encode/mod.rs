@@ -9,7 +9,10 @@ use parquet::arrow::ArrowWriter;
 
 pub use shared::{RowGroupWriter, SharedWriter};
 
+use crate::archive::Store;
 use crate::error::Result;
+use crate::manifest::{DataFile, checksum};
+use crate::runtime::block_on;
 
 /// Builders close a batch at about this many bytes of input, while it still fits the processor's cache.
 pub const BATCH_BYTES: usize = 1 << 20;
@@ -41,6 +44,14 @@ impl FileEncoder {
         self.rows += batch.num_rows() as u64;
         self.decoded_size += batch.get_array_memory_size() as u64;
         Ok(writer.write(batch)?)
+    }
+
+    /// Stores it at `file`'s path, and gives that its size, checksum and rows.
+    pub fn store(self, store: &Store, mut file: DataFile) -> Result<DataFile> {
+        (file.rows, file.decoded_size) = (self.rows, self.decoded_size);
+        let bytes = self.finish()?;
+        (file.size, file.checksum) = (bytes.len() as u64, checksum(&bytes));
+        block_on(store.put(&file.path, bytes)).map(|()| file)
     }
 
     /// Empty if nothing was written.

@@ -12,7 +12,7 @@ use super::step::{Batch, Counts, Loaded};
 use super::{Target, batch_files, standard_sql};
 use crate::archive::{Store, random_id};
 use crate::error::{Error, Result};
-use crate::model::{TableName, quote_literal};
+use crate::model::{TableName, duckdb_path, quote_literal};
 
 /// DuckDB lets nobody write while another program has the file open.
 const PATIENCE_WITH_OTHERS: Duration = Duration::from_secs(60);
@@ -100,9 +100,8 @@ impl DuckDb {
             sql.push(format!("SELECT error({refusal}) FROM {name} LIMIT 1; DROP TABLE {name}"));
         }
         for input in written.iter().flat_map(|it| &it.inputs) {
-            let files =
-                Vec::from_iter(input.files.iter().map(|file| glob_literal(&store.url_of(&file.path))))
-                    .join(", ");
+            let files = Vec::from_iter(input.files.iter().map(|file| duckdb_path(&store.url_of(&file.path))))
+                .join(", ");
             sql.push(format!(
                 "CREATE TEMPORARY VIEW {} AS FROM read_parquet([{files}], hive_partitioning = false)",
                 input.name
@@ -158,14 +157,4 @@ impl Target for DuckDb {
 
 fn literal(path: &Path) -> String {
     quote_literal(&path.to_string_lossy())
-}
-
-/// DuckDB takes every path that it reads for a pattern.
-fn glob_literal(path: &str) -> String {
-    quote_literal(
-        &path
-            .chars()
-            .map(|c| if "[*?".contains(c) { format!("[{c}]") } else { c.into() })
-            .collect::<String>(),
-    )
 }

@@ -10,25 +10,20 @@ mod reshape;
 mod standard_sql;
 mod step;
 
-use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use serde::Serialize;
-use tracing::{info, warn};
+use tracing::info;
 
 pub use folder::BatchDocument;
 use step::{Batch, Counts, Loaded, Step};
 
 use crate::archive::Archive;
-use crate::error::{Failure, Result};
+use crate::error::Result;
 use crate::model::{NameMap, Point, Position, TableName, TablePattern};
 use crate::replay::Selection;
 use crate::replay::batch::BatchAction;
 use crate::snapshot::CopyProgress;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(250);
-const PAUSE_AFTER_A_FAILURE: Duration = Duration::from_secs(5);
 
 /// Has no `Debug`, since `into` may hold a password.
 #[derive(Clone)]
@@ -105,35 +100,16 @@ pub fn load(archive: &mut Archive, request: &Request, progress: &CopyProgress) -
 
 /// Loads each manifest as it comes, until an error that a retry cannot mend.
 pub fn follow(archive: &mut Archive, mut request: Request, progress: &CopyProgress) -> Result<()> {
-    let (mut target, mut reported) = (Some(open_target(&request)?), HashSet::new());
-    loop {
-        let opened = target.take().map_or_else(|| open_target(&request), Ok);
-        let outcome = opened.and_then(|mut opened| {
-            let report = load_batch(archive, &mut *opened, &request, progress)?;
-            (target, request.resync) = (Some(opened), Vec::new());
-            let rows: u64 = report.tables.iter().map(|table| table.counts.added + table.counts.removed).sum();
-            info!(position = %report.position, tables = report.tables.len(), rows, "loaded");
-            report
-                .waiting
-                .iter()
-                .filter(|reason| !reported.contains(*reason))
-                .for_each(|reason| warn!("{reason}"));
-            reported = report.waiting.into_iter().collect();
-            let loaded = archive.state().number;
-            while archive.state().number == loaded {
-                std::thread::sleep(POLL_INTERVAL);
-                archive.refresh()?;
-            }
-            Ok(())
-        });
-        match outcome {
-            Err(error) if error.failure == Failure::Transient => {
-                warn!(%error, "trying again in {PAUSE_AFTER_A_FAILURE:?}");
-                std::thread::sleep(PAUSE_AFTER_A_FAILURE);
-            }
-            other => other?,
-        }
-    }
+    let mut target = Some(open_target(&request)?);
+    archive.follow(|archive| {
+        // After a failure it is opened anew.
+        let mut opened = target.take().map_or_else(|| open_target(&request), Ok)?;
+        let report = load_batch(archive, &mut *opened, &request, progress)?;
+        (target, request.resync) = (Some(opened), Vec::new());
+        let rows: u64 = report.tables.iter().map(|table| table.counts.added + table.counts.removed).sum();
+        info!(position = %report.position, tables = report.tables.len(), rows, "loaded");
+        Ok(report.waiting)
+    })
 }
 
 fn load_batch(

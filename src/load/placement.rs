@@ -8,7 +8,7 @@ use crate::archive::Archive;
 use crate::error::{Error, Result};
 use crate::model::{Column, Point, TableName, named_as_now, nearest};
 use crate::replay::batch::{self, BatchAction, Reached};
-use crate::replay::{ChangeLog, Chosen, Moment};
+use crate::replay::{ChangeLog, Changes, Chosen, Moment};
 use crate::snapshot::CopyProgress;
 
 const LOG_SUFFIX: &str = "__changes";
@@ -76,11 +76,6 @@ fn choose<'a>(
         return selection.state_at(archive, point);
     }
     let to = Moment::resolve(archive, point, latest)?;
-    if to.position > latest {
-        return Err(Error::needs_person(format_args!(
-            "changes after {latest} are not verified until the next `walden run`"
-        )));
-    }
     Ok((to, selection.changes_through(archive, to)?))
 }
 
@@ -194,8 +189,8 @@ impl<'a> Planner<'a, '_> {
         if self.request.changes {
             let from = |before: &Loaded| Some((before.reached.position, before.last_seq?));
             let tables: Vec<_> = bases.map(|(chosen, before)| (chosen, before.and_then(from))).collect();
-            let logs = ChangeLog::plan(self.archive, &tables, self.to, self.request.allow_holes)?;
-            return Ok(logs.into_iter().map(|log| log.map(Content::Log)).collect());
+            let logs = Changes::by_table(self.archive, &tables, self.to, (self.request.allow_holes, true))?;
+            return Ok(logs.into_iter().map(|log| Ok(Content::Log(ChangeLog::new(log?)))).collect());
         }
         let tables: Vec<_> = bases.map(|(chosen, before)| (chosen, before.map(|it| &it.reached))).collect();
         Ok(batch::plan(self.archive, &tables, self.to)?
@@ -226,7 +221,7 @@ impl<'a> Planner<'a, '_> {
             let type_name = if self.exact {
                 postgres::type_name(&state.types, column, position)
             } else {
-                standard_sql::type_name(column.storage)
+                column.storage.sql_type()
             };
             LoadedColumn { id: column.id, name: column.field.clone(), type_name }
         };

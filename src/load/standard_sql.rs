@@ -7,29 +7,11 @@ use super::batch_files::{Input, Written};
 use super::reshape::{Reshape, column_list, rename_tables};
 use super::step::{Batch, Loaded, LoadedColumn, Step};
 use crate::columns::{RowsBuilder, fields};
-use crate::model::{Column, Kind, Storage, TableName, quote_identifier, quote_literal};
+use crate::model::{Column, TableName, quote_identifier, quote_literal};
 use crate::replay::Chosen;
 use crate::replay::batch::{BatchAction, default_in};
 
 const RAW_TYPE: &str = "MAP(VARCHAR, VARCHAR)";
-
-pub(super) fn type_name(storage: Storage) -> String {
-    let single = match storage.kind {
-        Kind::Boolean => "BOOLEAN",
-        Kind::Int16 => "SMALLINT",
-        Kind::Int32 => "INTEGER",
-        Kind::Int64 => "BIGINT",
-        Kind::Float32 => "REAL",
-        Kind::Float64 | Kind::NumericAsFloat64 => "DOUBLE PRECISION",
-        Kind::Decimal { precision, scale, .. } => &format!("DECIMAL({precision}, {scale})"),
-        Kind::Date => "DATE",
-        Kind::Timestamp => "TIMESTAMP",
-        Kind::Timestamptz => "TIMESTAMP WITH TIME ZONE",
-        Kind::Binary => "VARBINARY",
-        Kind::Text => "VARCHAR",
-    };
-    format!("{single}{}", if storage.array_delimiter.is_some() { " ARRAY" } else { "" })
-}
 
 /// False if only a replacement can give the table `name` and `columns`: no standard SQL edits
 /// `_raw`, or moves a table to another schema.

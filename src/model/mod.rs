@@ -33,7 +33,9 @@ mod position;
 mod schema;
 mod time;
 
-pub use name::{ColumnPattern, NameMap, TableName, TablePattern, nearest, quote_identifier, quote_literal};
+pub use name::{
+    ColumnPattern, NameMap, TableName, TablePattern, duckdb_path, nearest, quote_identifier, quote_literal,
+};
 pub use point::Point;
 pub use position::{Lsn, Position, Seq};
 pub use schema::{

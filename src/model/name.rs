@@ -44,6 +44,16 @@ pub fn quote_literal(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
 
+/// A literal for one file to read. DuckDB takes every such path for a pattern.
+pub fn duckdb_path(path: &str) -> String {
+    quote_literal(
+        &path
+            .chars()
+            .map(|c| if "[*?".contains(c) { format!("[{c}]") } else { c.into() })
+            .collect::<String>(),
+    )
+}
+
 fn quote_unless_plain(name: &str) -> Cow<'_, str> {
     let plain = name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'));
     if plain { name.into() } else { quote_identifier(name).into() }

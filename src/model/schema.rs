@@ -73,6 +73,27 @@ pub struct Storage {
     pub array_delimiter: Option<char>,
 }
 
+impl Storage {
+    /// As standard SQL spells it.
+    pub fn sql_type(self) -> String {
+        let single = match self.kind {
+            Kind::Boolean => "BOOLEAN",
+            Kind::Int16 => "SMALLINT",
+            Kind::Int32 => "INTEGER",
+            Kind::Int64 => "BIGINT",
+            Kind::Float32 => "REAL",
+            Kind::Float64 | Kind::NumericAsFloat64 => "DOUBLE PRECISION",
+            Kind::Decimal { precision, scale, .. } => &format!("DECIMAL({precision}, {scale})"),
+            Kind::Date => "DATE",
+            Kind::Timestamp => "TIMESTAMP",
+            Kind::Timestamptz => "TIMESTAMP WITH TIME ZONE",
+            Kind::Binary => "VARBINARY",
+            Kind::Text => "VARCHAR",
+        };
+        format!("{single}{}", if self.array_delimiter.is_some() { " ARRAY" } else { "" })
+    }
+}
+
 impl From<Kind> for Storage {
     fn from(kind: Kind) -> Self {
         Self { kind, array_delimiter: None }

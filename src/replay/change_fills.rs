@@ -1,6 +1,6 @@
 //! Finds values for `_unchanged` in a range of changes, for one unbroken span of one leaf at a time.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::Changes;
@@ -44,24 +44,9 @@ impl<'a> Fills<'a> {
         }
         let table = self.changes.chosen(file).table;
         let leaf = table.leaf(file.leaf);
-        // No value is carried across a hole, and past a snapshot none needs to be.
-        let mut edges: Vec<_> =
-            table.breaks(leaf.id).flat_map(|hole| [Some(hole.from), hole.to]).flatten().collect();
-        edges.extend(
-            table
-                .snapshots_of(leaf.id)
-                .map(|snapshot| snapshot.position)
-                .chain([Position::ORIGIN, Position::END]),
-        );
-        edges.sort_unstable();
-        edges.dedup();
         let mut earlier = self.known.remove(&(table.id, leaf.id)).unwrap_or_default();
         let (mut known, mut covering) = (Vec::new(), Vec::new());
-        for span in edges
-            .windows(2)
-            .map(|ends| (ends[0], ends[1]))
-            .filter(|span| span.0 < file.last && file.first <= span.1)
-        {
+        for span in spans(table, leaf).into_iter().filter(|span| touches(file, *span)) {
             let filled = match earlier.pop_if(|(last, _)| *last == span) {
                 Some((_, filled)) => filled,
                 None => self.work_out(table, leaf, span)?,
@@ -79,25 +64,8 @@ impl<'a> Fills<'a> {
     }
 
     fn work_out(&self, table: &Table, leaf: &Leaf, span: Span) -> Result<Filled> {
-        let (archive, to) = (self.changes.archive, span.1.min(self.changes.to.position));
-        if to <= span.0 || table.break_between(leaf.id, span.0, span.1).is_some() {
-            return Ok(Filled::default());
-        }
-        // The newest snapshot that no hole parts from the span; failing that, the changes alone.
-        let snapshot = table.snapshots_of(leaf.id).rfind(|snapshot| snapshot.position <= span.0);
-        let snapshot =
-            snapshot.filter(|snapshot| table.break_between(leaf.id, snapshot.position, to).is_none());
-        let from = snapshot.map_or(span.0, |snapshot| snapshot.position);
-        let mut plan =
-            LeafPlan::new(table, leaf, snapshot, (from, to), &archive.files(&[table.id], from..=to)?);
-        plan.columns = columns_of(table, &plan.files);
-        if let (None, Some(last)) = (snapshot, plan.files.last()) {
-            plan.key = columns_by_id(table, &table.schema(last.schema).key);
-        }
-        if plan.key.is_empty() {
-            return Ok(Filled::default());
-        }
-        let pieces = Pieces::new(archive, &plan, self.memory)?;
+        let Some(plan) = self.changes.fill_plan(table, leaf, span)? else { return Ok(Filled::default()) };
+        let pieces = Pieces::new(self.changes.archive, &plan, self.memory)?;
         let first_wanted = pieces
             .all
             .iter()
@@ -110,5 +78,60 @@ impl<'a> Fills<'a> {
             first_rows: pieces.all.into_iter().map(|piece| (piece.file.path, piece.rows.start)).collect(),
             fill,
         })
+    }
+}
+
+/// No value is carried across a hole, and past a snapshot none needs to be.
+fn spans(table: &Table, leaf: &Leaf) -> Vec<Span> {
+    let holes = table.breaks(leaf.id).flat_map(|hole| [Some(hole.from), hole.to]).flatten();
+    let snapshots = table.snapshots_of(leaf.id).map(|snapshot| snapshot.position);
+    let edges =
+        Vec::from_iter(BTreeSet::from_iter(holes.chain(snapshots).chain([Position::ORIGIN, Position::END])));
+    edges.windows(2).map(|ends| (ends[0], ends[1])).collect()
+}
+
+fn touches(file: &DataFile, span: Span) -> bool {
+    span.0 < file.last && file.first <= span.1
+}
+
+impl<'a> Changes<'a> {
+    /// The plans that together have every value that can be found for these changes.
+    pub fn fill_plans(&self) -> Result<Vec<LeafPlan<'a>>> {
+        let mut lacking: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        for file in
+            self.files.iter().filter(|file| file.changes.as_ref().is_some_and(|range| range.unchanged))
+        {
+            lacking.entry((file.table, file.leaf)).or_default().push(file);
+        }
+        let mut plans = Vec::new();
+        for ((_, leaf), files) in lacking {
+            let table = self.chosen(files[0]).table;
+            for span in spans(table, table.leaf(leaf))
+                .into_iter()
+                .filter(|span| files.iter().any(|file| touches(file, *span)))
+            {
+                plans.extend(self.fill_plan(table, table.leaf(leaf), span)?);
+            }
+        }
+        Ok(plans)
+    }
+
+    fn fill_plan<'t>(&self, table: &'t Table, leaf: &'t Leaf, span: Span) -> Result<Option<LeafPlan<'t>>> {
+        let to = span.1.min(self.to.position);
+        if to <= span.0 || table.break_between(leaf.id, span.0, span.1).is_some() {
+            return Ok(None);
+        }
+        // The newest snapshot that no hole parts from the span; failing that, the changes alone.
+        let snapshot = table.snapshots_of(leaf.id).rfind(|snapshot| snapshot.position <= span.0);
+        let snapshot =
+            snapshot.filter(|snapshot| table.break_between(leaf.id, snapshot.position, to).is_none());
+        let from = snapshot.map_or(span.0, |snapshot| snapshot.position);
+        let mut plan =
+            LeafPlan::new(table, leaf, snapshot, (from, to), &self.archive.files(&[table.id], from..=to)?);
+        plan.columns = columns_of(table, &plan.files);
+        if let (None, Some(last)) = (snapshot, plan.files.last()) {
+            plan.key = columns_by_id(table, &table.schema(last.schema).key);
+        }
+        Ok(Some(plan).filter(|plan| !plan.key.is_empty()))
     }
 }

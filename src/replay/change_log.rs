@@ -1,20 +1,17 @@
 //! A table's changes as plain rows, for targets that keep the log itself.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
 use arrow_array::{Array, ArrayRef, RecordBatch, StringArray};
 
-use super::changes::missing_changes;
 use super::parquet_file::{Side, project};
-use super::{Changes, Chosen, Moment};
-use crate::archive::Archive;
+use super::{Changes, Chosen};
 use crate::columns::{Rows, built_in_type, fields};
 use crate::error::Result;
-use crate::manifest::{FIRST_USER_OID, Leaf, Table};
-use crate::model::{Column, ColumnId, Kind, PgType, Position, Seq, Storage};
+use crate::manifest::FIRST_USER_OID;
+use crate::model::{Column, ColumnId, Kind, PgType, Storage};
 
 pub struct ChangeLog<'a> {
     pub changes: Changes<'a>,
@@ -23,65 +20,34 @@ pub struct ChangeLog<'a> {
 }
 
 impl<'a> ChangeLog<'a> {
-    /// Each table's changes after the position and `_seq` that it has reached, or why some are missing.
-    pub fn plan(
-        archive: &'a Archive,
-        tables: &[(Chosen<'a>, Option<(Position, Seq)>)],
-        to: Moment,
-        allow_holes: bool,
-    ) -> Result<Vec<Result<ChangeLog<'a>>>> {
-        let start = archive.extent()?.0;
-        let from = |reached: &Option<_>| reached.unwrap_or((start.position, start.last_seq));
-        // A target takes whole transactions, whatever change the point names.
-        let through = Moment::resolve(archive, crate::model::Point::Position(to.position), to.position)?
-            .seq(archive)?;
-        let behind = || tables.iter().filter(|(_, reached)| from(reached).1 < through);
-        let oldest = behind().map(|(_, reached)| from(reached).0).min().unwrap_or(to.position);
-        let mut files: HashMap<_, Vec<_>> = HashMap::new();
-        for file in archive
-            .files(&Vec::from_iter(behind().map(|(chosen, _)| chosen.table.id)), oldest..=to.position)?
-        {
-            files.entry(file.table).or_default().push(file);
-        }
-        let plan = |(chosen, reached): &(Chosen<'a>, Option<(Position, Seq)>)| {
-            let (position, after) = from(reached);
-            if let Some(error) =
-                missing_changes(chosen, (position, true), to.latest_possible).filter(|_| !allow_holes)
-            {
-                return Err(error);
-            }
-            let files = files.remove(&chosen.table.id).unwrap_or_default();
-            let changes =
-                Changes::new(archive, (Moment::at(position), after), (to, through), vec![*chosen], files);
-            Ok(ChangeLog { changes, columns: columns(chosen) })
-        };
-        Ok(tables.iter().map(plan).collect())
+    /// `changes` are those of one table.
+    pub fn new(changes: Changes<'a>) -> Self {
+        ChangeLog { columns: columns(&changes.tables[0]), changes }
     }
 
     pub fn read(&self, memory: usize, consume: impl FnMut(Rows) -> Result<()>) -> Result<()> {
-        let (consume, table) = (RefCell::new(consume), self.changes.tables[0].table);
-        let prepare = |changes: super::ChangeBatch| consume.borrow_mut()(self.rows(table, &changes.batch)?);
+        let consume = RefCell::new(consume);
+        let prepare = |changes: super::ChangeBatch| consume.borrow_mut()(self.rows(&changes.batch)?);
         self.changes.merge(memory, prepare, |(), _| Ok(()))
     }
 
-    fn rows(&self, table: &Table, batch: &RecordBatch) -> Result<Rows> {
+    fn rows(&self, batch: &RecordBatch) -> Result<Rows> {
         // A change has no value, not even a default, for a column that came after it.
-        let leaf = Leaf::new(table.leaves[0].id, 0, table.leaves[0].name.clone(), Position::ORIGIN);
-        let mut rows = project(batch, Side::New, &self.columns, &leaf)?;
+        let mut rows = project(batch, Side::New, &self.columns, None)?;
         let at =
             self.columns.iter().position(|column| column.field == fields::OLD).expect("one of walden's own");
-        rows.arrays[at] = self.old_as_json(batch, &leaf)?;
+        rows.arrays[at] = self.old_as_json(batch)?;
         Ok(rows)
     }
 
     /// An object with the exact text of each old value.
-    fn old_as_json(&self, batch: &RecordBatch, leaf: &Leaf) -> Result<ArrayRef> {
+    fn old_as_json(&self, batch: &RecordBatch) -> Result<ArrayRef> {
         let Some(old) = batch.column_by_name(fields::OLD).filter(|old| old.null_count() < old.len()) else {
             return Ok(Arc::new(StringArray::new_null(batch.num_rows())));
         };
         let mut identity = self.columns.clone();
         identity.retain(|column| old.as_struct().column_by_name(&column.field).is_some());
-        let rows = project(batch, Side::Old, &identity, leaf)?;
+        let rows = project(batch, Side::Old, &identity, None)?;
         let (cells, mut text) = (rows.cells(&identity), Vec::new());
         let mut object = |row| {
             let member = |(at, column): (usize, &Column)| {
@@ -119,12 +85,9 @@ fn columns(chosen: &Chosen) -> Vec<Column> {
             (name.into(), name.into(), type_name.into(), PgType { oid: 0, modifier: -1 });
         Column { id: ColumnId(id), field, name, number: 0, pg_type, type_name, storage }
     });
-    let versions = &chosen.table.schemas[..=chosen.schema.version as usize];
-    let by_id: BTreeMap<_, _> =
-        versions.iter().flat_map(|schema| &schema.columns).map(|it| (it.id, it)).collect();
-    let theirs = by_id.into_values().map(|column| {
+    let theirs = chosen.all_columns().into_iter().map(|column| {
         let (mut column, (text, text_name)) =
-            (Column { name: column.field.clone(), ..column.clone() }, built_in_type(Kind::Text));
+            (Column { name: column.field.clone(), ..column }, built_in_type(Kind::Text));
         // The source's own types, and a varchar's limit, can come to refuse values that they once held.
         if column.pg_type.oid >= FIRST_USER_OID || crate::columns::same_text_type(column.pg_type, text) {
             (column.pg_type, column.type_name) = (text, text_name.into());

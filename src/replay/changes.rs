@@ -62,15 +62,52 @@ impl<'a> Changes<'a> {
         let (after, through) = (from.seq(archive)?, to.seq(archive)?);
         let tables = request.selection.changes_through(archive, to)?;
         if !request.allow_holes {
-            require_no_holes(&tables, request.from.map(|_| from.position), to.latest_possible, verified)?;
+            require_no_holes(
+                &tables,
+                (request.from.map_or(Position::ORIGIN, |_| from.position), request.from.is_none()),
+                to.latest_possible,
+                verified,
+            )?;
         }
         let ids: Vec<_> = tables.iter().map(|chosen| chosen.table.id).collect();
         let files = archive.files(&ids, from.position..=to.position)?;
         Ok(Changes::new(archive, (from, after), (to, through), tables, files))
     }
 
+    /// Each table's whole transactions after the position and `_seq` that it is given, or why some are missing.
+    /// With `within_capture`, what came before a table's capture is not missed.
+    pub fn by_table(
+        archive: &'a Archive,
+        tables: &[(Chosen<'a>, Option<(Position, Seq)>)],
+        to: Moment,
+        (allow_holes, within_capture): (bool, bool),
+    ) -> Result<Vec<Result<Self>>> {
+        let (start, end) = archive.extent()?;
+        let from = |reached: &Option<_>| reached.unwrap_or((start.position, start.last_seq));
+        let through = Moment::resolve(archive, Point::Position(to.position), to.position)?.seq(archive)?;
+        let behind = || tables.iter().filter(|(_, reached)| from(reached).1 < through);
+        let oldest = behind().map(|(_, reached)| from(reached).0).min().unwrap_or(to.position);
+        let mut files: HashMap<_, Vec<_>> = HashMap::new();
+        for file in archive
+            .files(&Vec::from_iter(behind().map(|(chosen, _)| chosen.table.id)), oldest..=to.position)?
+        {
+            files.entry(file.table).or_default().push(file);
+        }
+        let plan = |(chosen, reached): &(Chosen<'a>, Option<(Position, Seq)>)| {
+            let (position, after) = from(reached);
+            let verified =
+                chosen.table.live_leaves().filter_map(|leaf| leaf.verified).fold(end.verified, Ord::min);
+            if !allow_holes {
+                require_no_holes(&[*chosen], (position, within_capture), to.latest_possible, verified)?;
+            }
+            let files = files.remove(&chosen.table.id).unwrap_or_default();
+            Ok(Changes::new(archive, (Moment::at(position), after), (to, through), vec![*chosen], files))
+        };
+        Ok(tables.iter().map(plan).collect())
+    }
+
     /// `files` are any of the tables' that include those of the range.
-    pub(super) fn new(
+    fn new(
         archive: &'a Archive,
         (from, after): (Moment, Seq),
         (to, through): (Moment, Seq),
@@ -176,7 +213,7 @@ fn first_seq(file: &DataFile) -> Seq {
 
 fn require_no_holes(
     tables: &[Chosen],
-    from: Option<Position>,
+    from: (Position, bool),
     to: Position,
     verified: Position,
 ) -> Result<()> {
@@ -185,16 +222,11 @@ fn require_no_holes(
             "changes after {verified} are not verified to be complete until the next `walden run`; end there, {WAY_ON}"
         )));
     }
-    let from = (from.unwrap_or(Position::ORIGIN), from.is_none());
     tables.iter().find_map(|chosen| missing_changes(chosen, from, to)).map_or(Ok(()), Err)
 }
 
 /// With `within_capture`, what came before the table's capture is not missed.
-pub(super) fn missing_changes(
-    chosen: &Chosen,
-    (from, within_capture): (Position, bool),
-    to: Position,
-) -> Option<Error> {
+fn missing_changes(chosen: &Chosen, (from, within_capture): (Position, bool), to: Position) -> Option<Error> {
     let crossed = chosen.table.holes.iter().find(|hole| {
         let before_capture = hole.from == Position::ORIGIN && within_capture;
         let after_capture = chosen.table.live_leaves().next().is_none() && hole.to.is_none() && !chosen.named;

@@ -1,10 +1,12 @@
 //! Finds the tables that patterns mean. Names resolve as of the point that is read.
 
+use std::collections::HashSet;
+
 use super::Moment;
 use crate::archive::Archive;
 use crate::error::{Error, Result};
 use crate::manifest::{HoleKind, Table, TableId};
-use crate::model::{Point, Position, Schema, TableName, TablePattern, nearest};
+use crate::model::{Column, Point, Position, Schema, TableName, TablePattern, nearest};
 
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
@@ -22,14 +24,35 @@ pub struct Chosen<'a> {
     pub named: bool,
 }
 
+impl<'a> Chosen<'a> {
+    pub fn exists_at(&self, moment: Moment) -> bool {
+        self.table.leaves.iter().any(|leaf| leaf.exists_within(moment.position, moment.latest_possible))
+    }
+
+    /// The same table at a position where it exists.
+    pub fn as_of(&self, position: Position) -> Chosen<'a> {
+        Chosen { schema: self.table.schema_at(position).unwrap_or(&self.table.schemas[0]), ..*self }
+    }
+
+    /// Its columns, and then those that it had before, newest first.
+    pub fn all_columns(&self) -> Vec<Column> {
+        let (versions, mut seen) = (&self.table.schemas[..=self.schema.version as usize], HashSet::new());
+        versions
+            .iter()
+            .rev()
+            .flat_map(|schema| &schema.columns)
+            .filter(|column| seen.insert(column.id))
+            .cloned()
+            .collect()
+    }
+}
+
 impl Selection {
     /// The point, and the tables that exist there.
     pub fn state_at<'a>(&self, archive: &'a Archive, point: Point) -> Result<(Moment, Vec<Chosen<'a>>)> {
         let moment = Moment::resolve(archive, point, self.latest(archive)?)?;
         let exists = |chosen: &Chosen| {
-            let mut leaves = chosen.table.leaves.iter();
-            (chosen.named || chosen.table.id != TableId::MESSAGES)
-                && leaves.any(|leaf| leaf.exists_within(moment.position, moment.latest_possible))
+            (chosen.named || chosen.table.id != TableId::MESSAGES) && chosen.exists_at(moment)
         };
         let chosen = self.choose(archive, moment, exists)?;
         if chosen.is_empty() {

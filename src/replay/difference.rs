@@ -1,6 +1,6 @@
 //! The rows that a leaf lost and gained between two points.
 
-use arrow_array::{Array, BooleanArray, new_null_array};
+use arrow_array::{Array, BooleanArray};
 use arrow_buffer::BooleanBuffer;
 use arrow_select::filter::filter_record_batch;
 
@@ -13,7 +13,7 @@ use super::state::{RowSink, read_rows};
 use crate::archive::Archive;
 use crate::columns::{Rows, fields};
 use crate::error::Result;
-use crate::model::{Column, Position};
+use crate::model::Position;
 use crate::runtime::share_out;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -96,20 +96,11 @@ fn read_identities(
                 BooleanBuffer::collect_bool(batch.num_rows(), |row| has_old(row) == (side == Side::Old));
             let some = filter_record_batch(&batch, &BooleanArray::new(on_side, None))?;
             if some.num_rows() > 0 {
-                consume(widen(project(&some, side, identity, plan.leaf)?, identity, &plan.columns))?;
+                consume(
+                    project(&some, side, identity, Some(plan.leaf))?.in_columns(identity, &plan.columns),
+                )?;
             }
         }
     }
     Ok(())
-}
-
-/// `rows`, which are in the columns `own`, in the columns `all`.
-pub(super) fn widen(mut rows: Rows, own: &[Column], all: &[Column]) -> Rows {
-    let place = |columns: &[Column], column: &Column| columns.iter().position(|other| other.id == column.id);
-    let nulls = |column| new_null_array(fields::column(column).data_type(), rows.count);
-    let array = |column| place(own, column).map_or_else(|| nulls(column), |at| rows.arrays[at].clone());
-    rows.arrays = all.iter().map(array).collect();
-    rows.raw.retain_mut(|raw| place(all, &own[raw.column]).map(|at| raw.column = at).is_some());
-    rows.raw.sort_by_key(|raw| (raw.row, raw.column));
-    rows
 }

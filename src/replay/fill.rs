@@ -206,7 +206,7 @@ fn fetch(
     for batch in
         pieces.open(piece)?.batches(Wanted { fields, rows: Some(chosen.finish()), ..Wanted::default() })?
     {
-        let rows = project(&batch?, Side::New, &columns, plan.leaf)?;
+        let rows = project(&batch?, Side::New, &columns, Some(plan.leaf))?;
         let (cells, mut text, mut spans) = (rows.cells(&columns), Vec::new(), Vec::new());
         for (index, sources) in (0..rows.count).zip(&mut by_row) {
             for source in sources {

@@ -289,14 +289,7 @@ impl Scan<'_> {
     }
 
     fn keys(&self, batch: &RecordBatch, side: Side) -> Result<Vec<u128>> {
-        let rows = project(batch, side, self.key, self.plan.leaf)?;
-        let (cells, all, mut bytes) = (rows.cells(self.key), Vec::from_iter(0..self.key.len()), Vec::new());
-        let hash = |row| {
-            bytes.clear();
-            rows.identify(&cells, row, &all, &mut bytes);
-            xxhash_rust::xxh3::xxh3_128_with_seed(&bytes, self.seed)
-        };
-        Ok((0..rows.count).map(hash).collect())
+        Ok(project(batch, side, self.key, Some(self.plan.leaf))?.hashes(self.key, self.seed))
     }
 
     fn snapshot(&self, batch: &RecordBatch, first_row: u64, found: &mut Found) -> Result<()> {

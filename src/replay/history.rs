@@ -1,6 +1,5 @@
 //! Every version of every row of a table, with the times between which it held.
 
-use super::difference::widen;
 use super::fill::Fill;
 use super::fold::{Fold, Purpose, Run};
 use super::pieces::Pieces;
@@ -110,7 +109,7 @@ impl<'a> History<'a> {
                         |row| validity(row).is_some(),
                         |rows, numbers| {
                             sink.write((
-                                widen(rows, &plan.columns, &self.columns),
+                                rows.in_columns(&plan.columns, &self.columns),
                                 numbers.iter().filter_map(|row| validity(*row)).collect(),
                             ))
                         },

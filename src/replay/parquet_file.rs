@@ -90,6 +90,23 @@ impl ParquetFile {
         Ok(reader.build()?.map(|batch| Ok(batch?)))
     }
 
+    /// The `chosen` rows, or all, in `columns`. Those that the file lacks are null.
+    pub fn rows<'a>(
+        &self,
+        columns: &'a [Column],
+        chosen: Option<BooleanBuffer>,
+    ) -> Result<impl Iterator<Item = Result<Rows>> + use<'a>> {
+        let raw = (columns.is_empty() || self.may_have_raw()).then_some(fields::RAW);
+        let fields = columns.iter().map(|column| &*column.field).chain(raw).collect();
+        let batches = self.batches(Wanted { fields, rows: chosen, ..Wanted::default() })?;
+        Ok(batches.map(move |batch| project(&batch?, Side::New, columns, None)))
+    }
+
+    pub fn integers(&self, name: &str) -> Result<Vec<i64>> {
+        let batches = self.batches(Wanted { fields: vec![name], ..Wanted::default() })?;
+        Ok(batches.map(|batch| Ok(integers(&batch?, name)?.to_vec())).collect::<Result<Vec<_>>>()?.concat())
+    }
+
     /// The number, position and commit time of each change.
     pub fn stamps(&self) -> Result<Vec<(Seq, Position, Time)>> {
         let mut stamps = Vec::new();
@@ -157,8 +174,13 @@ pub(super) enum Side {
 }
 
 /// One side of a batch's rows in `columns`. A column that the file lacks was added after it was
-/// written, and has the value that `leaf` gave its older rows.
-pub(super) fn project(batch: &RecordBatch, side: Side, columns: &[Column], leaf: &Leaf) -> Result<Rows> {
+/// written, and has the value that `leaf` gave its older rows, or else null.
+pub(super) fn project(
+    batch: &RecordBatch,
+    side: Side,
+    columns: &[Column],
+    leaf: Option<&Leaf>,
+) -> Result<Rows> {
     let count = batch.num_rows();
     let old = batch.column_by_name(fields::OLD).map(|old| old.as_struct());
     let mut rows = Rows { count, ..Rows::default() };
@@ -172,7 +194,7 @@ pub(super) fn project(batch: &RecordBatch, side: Side, columns: &[Column], leaf:
             continue;
         }
         let mut defaults = RowsBuilder::new([column], fields::column);
-        match leaf.default_of(column) {
+        match leaf.and_then(|leaf| leaf.default_of(column)) {
             Some(text) => (0..count).try_for_each(|_| {
                 defaults.push_text(0, Some(text.as_bytes())).map(|()| defaults.end_row())
             })?,

@@ -3,11 +3,15 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
-use super::{Chosen, Moment};
+use arrow_array::cast::AsArray;
+
+use super::parquet_file::{Wanted, required};
+use super::{Chosen, Moment, ParquetFile};
 use crate::archive::Archive;
+use crate::columns::{Op, fields};
 use crate::error::{Error, Result};
 use crate::manifest::{DataFile, HoleKind, Leaf, LeafId, Snapshot, Table, TableId};
-use crate::model::{Column, ColumnId, Position};
+use crate::model::{Column, ColumnId, Position, Seq};
 
 /// What to replay of one leaf: a snapshot, if any, and the changes after `from` up to `to`.
 #[derive(Clone)]
@@ -52,6 +56,28 @@ impl<'a> LeafPlan<'a> {
             columns: Vec::new(),
             key,
         }
+    }
+
+    /// The last TRUNCATE in the range. Reads the files that have one.
+    pub fn last_truncate(&self, archive: &Archive) -> Result<Option<Seq>> {
+        for file in
+            self.files.iter().rev().filter(|file| file.changes.as_ref().is_some_and(|it| it.truncates))
+        {
+            let (parquet, mut last) = (ParquetFile::new(file, archive.fetch(file)?)?, None);
+            let mut stamps = parquet.stamps()?.into_iter();
+            for batch in parquet.batches(Wanted { fields: vec![fields::OP], ..Wanted::default() })? {
+                let batch = batch?;
+                let changes = required(&batch, fields::OP)?.as_string::<i32>().iter().zip(&mut stamps);
+                let truncates = changes.filter(|(op, (_, at, _))| {
+                    *op == Some(Op::Truncate.name()) && self.from < *at && *at <= self.to
+                });
+                last = truncates.map(|(_, (seq, ..))| seq).max().or(last);
+            }
+            if last.is_some() {
+                return Ok(last);
+            }
+        }
+        Ok(None)
     }
 
     /// Leaves out what the last TRUNCATE in the range made irrelevant.

@@ -58,7 +58,7 @@ pub(super) fn read_rows(
         Wanted { fields: plan.columns.iter().map(|column| &*column.field).collect(), ..Wanted::default() };
     for batch in Fill::read(fill, &pieces.open(piece)?, piece.rows.start, chosen, wanted)? {
         let (batch, numbers) = batch?;
-        consume(project(&batch, Side::New, &plan.columns, plan.leaf)?, &numbers)?;
+        consume(project(&batch, Side::New, &plan.columns, Some(plan.leaf))?, &numbers)?;
     }
     Ok(())
 }

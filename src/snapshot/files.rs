@@ -10,7 +10,7 @@ use crate::archive::Store;
 use crate::columns::{Rows, fields};
 use crate::encode::FileEncoder;
 use crate::error::Result;
-use crate::manifest::{DataFile, Snapshot, TableId, checksum, paths};
+use crate::manifest::{DataFile, Snapshot, TableId, paths};
 use crate::postgres::ExportedSnapshot;
 use crate::runtime::block_on;
 
@@ -70,12 +70,8 @@ impl Parts<'_> {
         }
         let path = paths::snapshot_file(&self.leaf.folder, id, self.next_part.fetch_add(1, Relaxed));
         let mut file = DataFile::empty(path, (self.leaf.table, *leaf), *schema, *position);
-        (file.rows, file.decoded_size, file.inexact) =
-            (encoder.rows, encoder.decoded_size, std::mem::take(&mut self.inexact));
-        let bytes = encoder.finish()?;
-        (file.size, file.checksum) = (bytes.len() as u64, checksum(&bytes));
-        block_on(self.store.put(&file.path, bytes))?;
-        self.stored.push(file);
+        file.inexact = std::mem::take(&mut self.inexact);
+        self.stored.push(encoder.store(self.store, file)?);
         Ok(())
     }
 }

@@ -51,7 +51,7 @@ pub struct Step {
     sql: String,
     effects: Vec<(&'static str, Effect)>,
     /// After the step: the point, and every table.
-    point: Lsn,
+    pub point: Lsn,
     tables: BTreeMap<&'static str, Vec<Row>>,
 }
 
@@ -243,7 +243,7 @@ impl<'a> History<'a> {
 
     /// The stream does not say when DDL committed, so until a table's next change it may be given as
     /// it was before a column was added, dropped or renamed, or before a swap that was undone.
-    fn is_right(&self, table: &str, at: usize, exported: &Vec<Row>) -> bool {
+    pub fn is_right(&self, table: &str, at: usize, exported: &Vec<Row>) -> bool {
         let did = |step: &Step, kinds: &[Effect]| {
             step.effects.iter().any(|(of, effect)| *of == table && kinds.contains(effect))
         };

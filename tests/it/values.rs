@@ -358,3 +358,32 @@ fn every_type_is_loaded_exactly_into_every_target() {
             .all(|report| report.iter().any(|line| line.starts_with("t replace")))
     );
 }
+
+#[test]
+fn every_type_reads_the_same_through_the_views_and_iceberg() {
+    let (postgres, walden) = every_type();
+    walden.once(&["--iceberg"]);
+    let (readers, export) = (Readers::of(&walden), format!("'{}'", walden.path("t.parquet").display()));
+    for keyless in ["select", "alter table t replica identity full; alter table t drop constraint t_pkey"] {
+        postgres.run(keyless);
+        walden.once(&["--iceberg"]);
+        postgres.each(&[
+            "update t set id = -id where id % 20 = 0",
+            "delete from t where id % 17 = 0 or id % 19 = (select min(id) from t) % 19",
+        ]);
+        walden.once(&["--iceberg"]);
+        assert_same_values(walden.export("t", "latest"), postgres.table("t"));
+        walden.ok(&["export", "--table", "t", "--output", "t.parquet"]);
+        for engine in ENGINES {
+            readers.define(engine, &[]);
+            readers.run(engine, "select * from public.t").assert_same("answer", &export);
+        }
+        ICEBERG_READERS
+            .iter()
+            .for_each(|reader| readers.iceberg(reader, "t", None).assert_same("answer", &export));
+    }
+    let count = walden.changes(&["--table", "t"]).len().to_string();
+    for reader in ICEBERG_READERS {
+        assert_eq!(readers.iceberg(reader, "t__changes", None).value("select count(*) from answer"), count);
+    }
+}

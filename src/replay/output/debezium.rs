@@ -21,12 +21,11 @@ const UNAVAILABLE: &[u8] = b"\"__debezium_unavailable_value\"";
 
 pub fn write_debezium(changes: &Changes, database: &str, memory: usize, out: &mut dyn Write) -> Result<u64> {
     write_lines(changes, memory, out, |ChangeBatch { chosen, file, batch }| {
-        let (schema, leaf) = (chosen.table.schema(file.schema), chosen.table.leaf(file.leaf));
+        let schema = chosen.table.schema(file.schema);
         let columns = &schema.columns;
         // Without defaults: a column that `_old` lacks is null there.
-        let plain = crate::manifest::Leaf::new(leaf.id, leaf.oid, leaf.name.clone(), leaf.since);
         let (new, old) =
-            (project(&batch, Side::New, columns, &plain)?, project(&batch, Side::Old, columns, &plain)?);
+            (project(&batch, Side::New, columns, None)?, project(&batch, Side::Old, columns, None)?);
         let (new, old) = (Image::new(&new, columns), Image::new(&old, columns));
         let key: Vec<_> = schema.key.iter().filter_map(|id| schema.index_of(*id)).collect();
         let unchanged: HashSet<_> = unchanged_entries(required(&batch, fields::UNCHANGED)?).collect();

@@ -4,6 +4,7 @@ mod duckdb;
 mod gcs;
 mod minio;
 mod postgres;
+mod readers;
 mod walden;
 
 use std::path::{Path, PathBuf};
@@ -16,6 +17,7 @@ pub use minio::Minio;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 pub use postgres::{Postgres, Session, major_version};
+pub use readers::*;
 use serde_json::Value;
 pub use walden::{Walden, parse_csv};
 

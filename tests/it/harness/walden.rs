@@ -62,6 +62,33 @@ impl Walden {
         self.program("bash", &["-euo", "pipefail", "-c", script])
     }
 
+    /// A script that finds Python, Spark and Java, and keeps them on loopback.
+    pub fn with_readers(&self, script: &str) -> Command {
+        let (mut command, given) =
+            (self.shell(script), |name| std::env::var(name).expect("set by scripts/test"));
+        let path = format!("{}:{}", self.variables[0].1.split(':').next().unwrap(), given("READERS_PATH"));
+        command.envs([("PATH", path), ("SPARK_JARS", given("SPARK_JARS"))]).env("HOME", self.folder.path());
+        command.envs([
+            ("SPARK_LOCAL_IP", "127.0.0.1"),
+            ("SPARK_LOCAL_HOSTNAME", "localhost"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("LC_ALL", "C.UTF-8"),
+        ]);
+        command
+    }
+
+    /// The archive's URL or absolute path.
+    pub fn location(&self) -> String {
+        let (_, given) = self.variables.iter().rfind(|(name, _)| name == "WALDEN_ARCHIVE").unwrap();
+        if given.contains("://") { given.clone() } else { self.path(given).display().to_string() }
+    }
+
+    pub fn table_oid(&self, folder: &str) -> u64 {
+        let manifests = self.manifests();
+        let mut tables = manifests.iter().flat_map(|manifest| manifest["tables"].as_array()).flatten();
+        tables.find(|table| table["folder"] == folder).unwrap()["oid"].as_u64().unwrap()
+    }
+
     pub fn program(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(self.variables.clone()).current_dir(&self.folder);

@@ -1,0 +1,236 @@
+//! A table's state as an Iceberg table: one more target for batches. New rows go into new files,
+//! and the rows that they replace are deleted by position.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use arrow_array::RecordBatch;
+use serde::{Deserialize, Serialize};
+
+use super::Round;
+use super::avro::{Entry, Origin};
+use super::deletes::{self, Removals};
+use super::metadata::unreserved;
+use super::table::{Commit, IcebergTable, Ledger};
+use crate::archive::Archive;
+use crate::columns::{Rows, fields};
+use crate::encode::FileEncoder;
+use crate::error::Result;
+use crate::manifest::{DataFile, LeafId};
+use crate::model::{Column, Position, Seq, named_as_now};
+use crate::replay::batch::{self, BatchAction, Reached, TableBatch, default_in};
+use crate::replay::{Chosen, Effect, Moment, ParquetFile, RowSink};
+use crate::runtime::{cores, share_out};
+
+const LARGEST_FILE: usize = 256 << 20;
+/// A file is rewritten once one in this many of its rows is deleted.
+const DELETED_SHARE: u64 = 4;
+/// Small files are merged once there are this many.
+const MOST_SMALL_FILES: usize = 16;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct StateFile {
+    pub data: DataFile,
+    origin: Origin,
+    /// The same rows' keys alone, so that finding one does not mean fetching them all.
+    pub keys: Option<DataFile>,
+    pub deletes: Option<(DataFile, Origin)>,
+}
+
+impl StateFile {
+    pub fn paths(&self) -> impl Iterator<Item = &String> {
+        [Some(&self.data), self.keys.as_ref(), self.deletes.as_ref().map(|(file, _)| file)]
+            .into_iter()
+            .flatten()
+            .map(|file| &file.path)
+    }
+
+    fn live_rows(&self) -> u64 {
+        self.data.rows - self.deletes.as_ref().map_or(0, |(file, _)| file.rows)
+    }
+}
+
+/// What the next batch can go on from. Version 2 has no defaults, so a column that has one means a rewrite.
+pub(super) fn basis<'a>(archive: &Archive, chosen: &Chosen, ledger: &'a Ledger) -> Option<&'a Reached> {
+    let reached = ledger
+        .reached
+        .as_ref()
+        .filter(|it| archive.state().start.is_some_and(|start| start.position <= it.position))?;
+    let mut added = chosen.schema.columns.iter().filter(|column| !reached.columns.contains(&column.id));
+    added.all(|column| default_in(chosen, reached, column) == Some(None)).then_some(reached)
+}
+
+/// Writes the files of the next version. None if there is nothing new.
+pub(super) fn prepare(
+    round: &Round,
+    table: &IcebergTable,
+    chosen: &Chosen,
+    batch: TableBatch,
+    (to, seq): (Moment, Seq),
+) -> Result<Option<Commit>> {
+    let (archive, columns) = (round.archive, &chosen.schema.columns);
+    let fields = unreserved(&fields::state(&named_as_now(columns)));
+    if batch.action != BatchAction::Replace && batch.most_rows() == 0 && table.has_fields(&fields) {
+        return Ok(None);
+    }
+    let removes = matches!(batch.action, BatchAction::Merge | BatchAction::Delta);
+    let batch = match removes && !Removals::fit(batch.most_rows(), round.memory / 2) {
+        true => batch::plan(archive, &[(*chosen, None)], to)?.remove(0)?,
+        false => batch,
+    };
+    let mut commit = table.next(round, &fields, false, (to.position, seq));
+    let key = Vec::from_iter(columns.iter().filter(|column| batch.reached.key.contains(&column.id)).cloned());
+    let output = Output {
+        round,
+        chosen,
+        key,
+        prefix: commit.prefix.clone(),
+        origin: commit.origin,
+        serial: AtomicU64::new(0),
+    };
+    let kept = if batch.action == BatchAction::Replace { &[][..] } else { &table.ledger.files };
+    let files = match write(&output, &batch, kept) {
+        // The winner of a race deletes our files from under us. Our commit then loses too.
+        Err(_) if table.is_outdated(archive.store())? => Vec::new(),
+        files => files?,
+    };
+
+    commit.ledger.manifests.clear();
+    let data = Vec::from_iter(files.iter().map(|file| Entry {
+        file: &file.data,
+        origin: file.origin,
+        applies_to: None,
+    }));
+    let deletes = files.iter().filter_map(|it| {
+        it.deletes.as_ref().map(|(file, origin)| Entry {
+            file,
+            origin: *origin,
+            applies_to: Some(&it.data.path),
+        })
+    });
+    let deletes = Vec::from_iter(deletes);
+    [&data, &deletes]
+        .into_iter()
+        .try_for_each(|entries| commit.add_manifest(archive.store(), entries, None))?;
+    commit.written_bytes =
+        data.iter().chain(&deletes).filter(|it| it.origin == commit.origin).map(|it| it.file.size).sum();
+    commit.rows = files.iter().map(StateFile::live_rows).sum();
+    (commit.ledger.files, commit.ledger.reached) = (files, Some(batch.reached));
+    Ok(Some(commit))
+}
+
+/// Gives the table's files after the batch.
+fn write(output: &Output, batch: &TableBatch, earlier: &[StateFile]) -> Result<Vec<StateFile>> {
+    let (archive, columns) = (output.round.archive, &output.chosen.schema.columns);
+    let removals = Removals::new(columns, &output.key, batch.action);
+    let mut files = batch.read(archive, output.round.memory / 2, || output.files(Some(&removals)))?.concat();
+    let is_small = |file: &StateFile| file.data.decoded_size < output.file_bytes() / 8;
+    let merges_small = earlier.iter().filter(|file| is_small(file)).count() >= MOST_SMALL_FILES;
+    let removals = removals.finish();
+    let shares = share_out(earlier, cores(), |share| {
+        let (mut kept, mut rewritten) = (Vec::new(), output.files(None));
+        for file in share {
+            let merges = merges_small && is_small(file);
+            let Some(deleted) = deletes::positions(archive, file, &removals, merges)? else {
+                kept.push(file.clone());
+                continue;
+            };
+            if merges || deleted.count_set_bits() as u64 * DELETED_SHARE >= file.data.rows {
+                let parquet = ParquetFile::new(&file.data, archive.fetch(&file.data)?)?;
+                parquet
+                    .rows(columns, Some(!&deleted))?
+                    .try_for_each(|rows| rewritten.write((Effect::Add, rows?)))?;
+            } else {
+                let deletes = output.store(deletes::encode(archive.store(), file, &deleted)?, "deletes")?;
+                kept.push(StateFile { deletes: Some((deletes, output.origin)), ..file.clone() });
+            }
+        }
+        Ok([kept, rewritten.finish()?].concat())
+    })?;
+    files.extend(shares.concat());
+    Ok(files)
+}
+
+/// Where one version's files go.
+struct Output<'a> {
+    round: &'a Round<'a>,
+    chosen: &'a Chosen<'a>,
+    key: Vec<Column>,
+    prefix: String,
+    origin: Origin,
+    serial: AtomicU64,
+}
+
+impl Output<'_> {
+    fn file_bytes(&self) -> u64 {
+        (self.round.memory / 2 / cores()).min(LARGEST_FILE) as u64
+    }
+
+    fn store(&self, encoder: FileEncoder, kind: &str) -> Result<DataFile> {
+        let path = format!("{}{kind}-{}.parquet", self.prefix, self.serial.fetch_add(1, Relaxed));
+        let file = DataFile::empty(
+            path,
+            (self.chosen.table.id, LeafId(0)),
+            self.chosen.schema.version,
+            Position::ORIGIN,
+        );
+        encoder.store(self.round.archive.store(), file)
+    }
+
+    fn files<'a>(&'a self, removals: Option<&'a Removals>) -> Files<'a> {
+        Files {
+            output: self,
+            removals,
+            data: FileEncoder::default(),
+            keys: FileEncoder::default(),
+            stored: Vec::new(),
+        }
+    }
+}
+
+struct Files<'a> {
+    output: &'a Output<'a>,
+    removals: Option<&'a Removals<'a>>,
+    data: FileEncoder,
+    keys: FileEncoder,
+    stored: Vec<StateFile>,
+}
+
+impl Files<'_> {
+    fn close(&mut self) -> Result<()> {
+        let (output, data, keys) =
+            (self.output, std::mem::take(&mut self.data), std::mem::take(&mut self.keys));
+        if data.rows > 0 {
+            let keys = (keys.rows > 0).then(|| output.store(keys, "keys")).transpose()?;
+            self.stored.push(StateFile {
+                data: output.store(data, "rows")?,
+                origin: output.origin,
+                keys,
+                deletes: None,
+            });
+        }
+        Ok(())
+    }
+}
+
+impl RowSink<(Effect, Rows)> for Files<'_> {
+    type Output = Vec<StateFile>;
+
+    fn write(&mut self, (effect, rows): (Effect, Rows)) -> Result<()> {
+        self.removals.inspect(|removals| removals.note(effect, &rows));
+        if effect == Effect::Remove {
+            return Ok(());
+        }
+        let (columns, key) = (&self.output.chosen.schema.columns, &self.output.key);
+        let batch =
+            |rows: Rows, columns| RecordBatch::try_new(fields::state(columns), rows.into_state(columns));
+        if !key.is_empty() {
+            self.keys.write(&batch(rows.clone().in_columns(columns, key), key)?)?;
+        }
+        self.data.write(&batch(rows, columns)?)?;
+        if self.data.decoded_size >= self.output.file_bytes() { self.close() } else { Ok(()) }
+    }
+
+    fn finish(mut self) -> Result<Vec<StateFile>> {
+        self.close().map(|()| self.stored)
+    }
+}

@@ -1,0 +1,250 @@
+//! One Iceberg table in the store. Creating `vN.metadata.json` is what commits version N, whose own
+//! files all lie in `data/N/`, named after their writer.
+
+use std::collections::{BTreeMap, HashSet};
+
+use arrow_schema::Fields;
+use serde::{Deserialize, Serialize};
+
+use super::Round;
+use super::avro::{self, Entry, Listed, Origin};
+use super::metadata::{Metadata, Snapshot};
+use super::state::StateFile;
+use crate::archive::{Store, random_id};
+use crate::error::{Error, Result};
+use crate::manifest::to_json;
+use crate::model::{Position, Seq};
+use crate::replay::batch::Reached;
+use crate::runtime::block_on;
+
+const LEDGER: &str = "walden.ledger";
+
+/// What walden needs of a version to write the next.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Ledger {
+    pub manifests: Vec<Listed>,
+    /// For state.
+    pub reached: Option<Reached>,
+    pub files: Vec<StateFile>,
+    /// For changes: a hash of the archive's list of them, and one of each day's files.
+    pub listing: u64,
+    pub days: BTreeMap<i32, u64>,
+    /// Files that no snapshot from this sequence number on needs.
+    garbage: Vec<(i64, String)>,
+}
+
+pub(super) struct IcebergTable {
+    folder: String,
+    /// None before the first version.
+    pub metadata: Option<Metadata>,
+    pub ledger: Ledger,
+}
+
+/// The next version, while its files are written.
+pub(super) struct Commit {
+    pub folder: String,
+    /// Begins the path of each of its files.
+    pub prefix: String,
+    pub origin: Origin,
+    pub metadata: Metadata,
+    pub ledger: Ledger,
+    /// Where the archive ends as this version has it.
+    point: (Position, Seq),
+    pub only_appends: bool,
+    pub rows: u64,
+    pub written_bytes: u64,
+}
+
+/// A file's name as Iceberg's readers take it.
+pub(super) fn url_of(store: &Store, path: &str) -> String {
+    if store.is_local() { format!("file://{}", store.url_of(path)) } else { store.url_of(path) }
+}
+
+impl Ledger {
+    fn own_files(&self) -> impl Iterator<Item = &String> {
+        self.manifests
+            .iter()
+            .map(|manifest| &manifest.path)
+            .chain(self.files.iter().flat_map(StateFile::paths))
+    }
+}
+
+impl IcebergTable {
+    pub fn open(store: &Store, folder: &str) -> Result<IcebergTable> {
+        let mut table = IcebergTable { folder: folder.into(), metadata: None, ledger: Ledger::default() };
+        let hinted = table.hint(store)?;
+        for version in hinted.max(1).. {
+            let Some(metadata) = read(store, &table.metadata_path(version))? else { break };
+            table.metadata = Some(metadata);
+        }
+        let Some(ledger) = table.metadata.as_ref().and_then(|metadata| metadata.properties.get(LEDGER))
+        else {
+            return if hinted == 0 { Ok(table) } else { Err(damaged(store, folder)) };
+        };
+        table.ledger = read(store, ledger)?.ok_or_else(|| damaged(store, folder))?;
+        // Its writer may have been killed just after committing it.
+        if hinted < table.version() {
+            table.publish(store)?;
+        }
+        // Every path in Iceberg's files is absolute, so an archive that has moved starts afresh.
+        if let Some(metadata) = table.metadata.as_mut().filter(|it| it.location != url_of(store, folder)) {
+            (metadata.location, metadata.snapshots, metadata.current_snapshot_id) =
+                (url_of(store, folder), Vec::new(), None);
+            let unused =
+                table.ledger.own_files().map(|path| (0, path.clone())).chain(table.ledger.garbage.clone());
+            table.ledger = Ledger { garbage: unused.collect(), ..Ledger::default() };
+        }
+        Ok(table)
+    }
+
+    fn version(&self) -> i64 {
+        self.metadata.as_ref().map_or(0, |metadata| metadata.last_sequence_number)
+    }
+
+    fn metadata_path(&self, version: i64) -> String {
+        format!("{}/metadata/v{version}.metadata.json", self.folder)
+    }
+
+    fn hint_path(&self) -> String {
+        format!("{}/metadata/version-hint.text", self.folder)
+    }
+
+    fn hint(&self, store: &Store) -> Result<i64> {
+        Ok(read(store, &self.hint_path())?.unwrap_or(0))
+    }
+
+    pub fn has_fields(&self, fields: &Fields) -> bool {
+        self.metadata
+            .as_ref()
+            .is_some_and(|metadata| metadata.current_snapshot_id.is_some() && metadata.has_fields(fields))
+    }
+
+    pub fn next(&self, round: &Round, fields: &Fields, by_day: bool, point: (Position, Seq)) -> Commit {
+        let (writer, sequence) = (random_id(), self.version() + 1);
+        let new = || Metadata::new(url_of(round.archive.store(), &self.folder), &random_id(), by_day);
+        let mut metadata = self.metadata.clone().unwrap_or_else(new);
+        metadata.set_fields(fields);
+        let snapshot = i64::from_str_radix(&writer[..15], 16).expect("hex digits");
+        Commit {
+            folder: self.folder.clone(),
+            prefix: format!("{}/data/{sequence}/{writer}-", self.folder),
+            origin: Origin { snapshot, sequence },
+            metadata,
+            ledger: self.ledger.clone(),
+            point,
+            only_appends: false,
+            rows: 0,
+            written_bytes: 0,
+        }
+    }
+
+    /// Whether another writer has made the next version.
+    pub fn is_outdated(&self, store: &Store) -> Result<bool> {
+        Ok(block_on(store.get(&self.metadata_path(self.version() + 1)))?.is_some()
+            || self.hint(store)? > self.version())
+    }
+
+    /// None if another writer was first.
+    pub fn commit(&self, round: &Round, commit: &Commit) -> Result<Option<IcebergTable>> {
+        let (store, Commit { prefix, origin, .. }) = (round.archive.store(), commit);
+        let (mut metadata, mut ledger) = (commit.metadata.clone(), commit.ledger.clone());
+        let oldest =
+            metadata.snapshots.first().map_or(origin.sequence - 1, |snapshot| snapshot.sequence_number);
+        for (_, path) in ledger.garbage.extract_if(.., |(unused_from, _)| *unused_from <= oldest) {
+            block_on(store.delete(&path))?;
+        }
+        let live: HashSet<_> = commit.ledger.own_files().collect();
+        let mut unused = Vec::from_iter(self.ledger.own_files().filter(|path| !live.contains(path)).cloned());
+        if let Some(previous) = metadata.properties.insert(LEDGER.into(), format!("{prefix}ledger.json")) {
+            unused.extend([
+                previous.replace("ledger.json", "list.avro"),
+                previous,
+                self.metadata_path(self.version()),
+            ]);
+        }
+        ledger.garbage.extend(unused.into_iter().map(|path| (origin.sequence, path)));
+
+        let summary = [
+            ("operation", if commit.only_appends { "append" } else { "overwrite" }.to_string()),
+            ("walden.position", commit.point.0.to_string()),
+            ("walden.seq", commit.point.1.to_string()),
+        ];
+        let snapshot = Snapshot {
+            snapshot_id: origin.snapshot,
+            parent_snapshot_id: metadata.current_snapshot_id,
+            sequence_number: origin.sequence,
+            timestamp_ms: 0,
+            manifest_list: url_of(store, &format!("{prefix}list.avro")),
+            summary: summary.map(|(name, value)| (name.into(), value)).into(),
+            schema_id: metadata.current_schema_id,
+        };
+        metadata.push(snapshot, round.time);
+        let list = avro::manifest_list(&ledger.manifests, *origin, |path| url_of(store, path))?;
+        block_on(store.put(&format!("{prefix}list.avro"), list.into()))?;
+        block_on(store.put(&metadata.properties[LEDGER], to_json(&ledger).into()))?;
+        // The version may have been made, and expired, while we were paused.
+        if self.hint(store)? >= origin.sequence
+            || !block_on(store.create(&self.metadata_path(origin.sequence), to_json(&metadata).into()))?
+        {
+            return commit.delete_files(store, |path| path.starts_with(prefix)).map(|()| None);
+        }
+        let table = IcebergTable { folder: self.folder.clone(), metadata: Some(metadata), ledger };
+        table.publish(store).map(|()| Some(table))
+    }
+
+    /// Deletes what other writers left for this version, and then points readers to it.
+    fn publish(&self, store: &Store) -> Result<()> {
+        let own = self
+            .metadata
+            .as_ref()
+            .map_or("", |metadata| metadata.properties[LEDGER].trim_end_matches("ledger.json"));
+        delete_files(store, own, |path| !path.starts_with(own) && !path.contains('#'))?;
+        // A slower writer's hint can land after a faster one's, so each looks for a later version afterwards.
+        for version in self.version().. {
+            block_on(store.put(&self.hint_path(), version.to_string().into()))?;
+            if block_on(store.get(&self.metadata_path(version + 1)))?.is_none() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Commit {
+    /// Stores a manifest, unless it would be empty.
+    pub fn add_manifest(&mut self, store: &Store, entries: &[Entry], day: Option<i32>) -> Result<()> {
+        if !entries.is_empty() {
+            let path = format!("{}manifest-{}.avro", self.prefix, self.ledger.manifests.len());
+            let (listed, bytes) =
+                avro::manifest(&self.metadata, (path, self.origin), (entries, day), |path| {
+                    url_of(store, path)
+                })?;
+            block_on(store.put(&listed.path, bytes.into()))?;
+            self.ledger.manifests.push(listed);
+        }
+        Ok(())
+    }
+
+    fn delete_files(&self, store: &Store, chosen: impl Fn(&str) -> bool) -> Result<()> {
+        delete_files(store, &self.prefix, chosen)
+    }
+}
+
+/// Among those of the version that `prefix` belongs to.
+fn delete_files(store: &Store, prefix: &str, chosen: impl Fn(&str) -> bool) -> Result<()> {
+    let paths = block_on(store.list(prefix.rsplit_once('/').unwrap_or_default().0, ""))?;
+    paths.iter().filter(|path| chosen(path)).try_for_each(|path| block_on(store.delete(path)))
+}
+
+fn read<T: serde::de::DeserializeOwned>(store: &Store, path: &str) -> Result<Option<T>> {
+    block_on(store.get(path))?
+        .map(|bytes| serde_json::from_slice(&bytes).map_err(|_| damaged(store, path)))
+        .transpose()
+}
+
+fn damaged(store: &Store, path: &str) -> Error {
+    Error::needs_person(format_args!(
+        "{} is not as walden wrote it; delete that table's folder, and `walden iceberg` builds it again",
+        store.url_of(path)
+    ))
+}

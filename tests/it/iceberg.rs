@@ -1,0 +1,214 @@
+//! The Iceberg tables, read by PyIceberg, Spark's runtime and DuckDB's extension.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::harness::*;
+use crate::model::{History, TABLES, seeds};
+
+fn metadata(root: &std::path::Path, table: &str) -> Value {
+    let folder = root.join("iceberg/public").join(table).join("metadata");
+    let version = std::fs::read_to_string(folder.join("version-hint.text")).unwrap();
+    serde_json::from_slice(&std::fs::read(folder.join(format!("v{version}.metadata.json"))).unwrap()).unwrap()
+}
+
+fn every_reader_follows_the_source(minio: Option<&Minio>) {
+    let (postgres, walden) = database(
+        "create table t (id int primary key, v text); insert into t select n, 'first' from generate_series(1, 100) n;
+         create table bag (n int) partition by list (n); create table bag0 partition of bag default; alter table bag0 replica identity full;
+         insert into bag select n % 10 from generate_series(1, 50) n",
+    );
+    let walden = minio.into_iter().fold(walden, Walden::in_bucket);
+    let (readers, mut past) = (Readers::of(&walden), Vec::new());
+    for changes in [
+        "select",
+        "update t set v = 'second' where id < 5; delete from t where id = 9; update t set id = 0 where id = 10; delete from bag0 where ctid = '(0,1)'",
+        "alter table t rename v to w; alter table t add n int; update t set n = 1 where id in (1, 20); delete from bag0 where ctid = '(0,11)'",
+        "alter table t add d int default 7",
+        "alter table t alter n type text using n * 2",
+        "truncate t; insert into t values (1, 'last')",
+    ] {
+        postgres.run(changes);
+        walden.once(&["--iceberg", "--keyless", "full"]);
+        if past.is_empty() {
+            readers.define("duckdb", &[]);
+        }
+        for reader in ICEBERG_READERS {
+            for table in ["t", "bag"] {
+                assert_eq!(
+                    readers.iceberg(reader, table, None).table("answer"),
+                    postgres.table(table),
+                    "{reader} after {changes}"
+                );
+            }
+        }
+        past.push(postgres.table("t"));
+    }
+    let root = minio.map_or(walden.path("archive"), |minio| {
+        minio.download(&walden.path("bucket"));
+        walden.path("bucket/archive")
+    });
+    let snapshots = metadata(&root, "t")["snapshots"].as_array().unwrap().clone();
+    assert_eq!(
+        Vec::from_iter(snapshots.iter().map(|it| it["summary"]["walden.seq"].as_str().unwrap())),
+        ["0", "7", "10", "10", "10", "12"]
+    );
+    for reader in ICEBERG_READERS {
+        for at in [0, 1, 3] {
+            assert_eq!(
+                readers.iceberg(reader, "t", snapshots[at]["snapshot-id"].as_i64()).table("answer"),
+                past[at],
+                "{reader} at {at}"
+            );
+        }
+        let log = "select string_agg(concat(_seq, _op[1], id, w, _old.id, '/', n__2), ' ' order by _seq) from answer";
+        let expected = "1u1second/ 2u2second/ 3u3second/ 4u4second/ 5d9/ 6u0first10/ 8u20first/1 9u1second/1 11t/ 12i1last/";
+        assert_eq!(
+            readers
+                .iceberg(reader, "t__changes", None)
+                .value(log)
+                .replace("8u1second/1 9u20first/1", "8u20first/1 9u1second/1"),
+            expected,
+            "{reader}"
+        );
+        assert_eq!(
+            readers.iceberg(reader, "bag__changes", None).value("select count(_leaf) from answer"),
+            "2",
+            "{reader}"
+        );
+    }
+    let today = "select count(*) as n from lake.public.t__changes where _ts > now() - interval 1 hour";
+    assert_eq!(readers.run("spark", today).value("from answer"), "10");
+}
+
+#[test]
+fn every_reader_follows_the_source_in_a_folder() {
+    every_reader_follows_the_source(None);
+}
+
+#[test]
+fn every_reader_follows_the_source_in_a_bucket() {
+    every_reader_follows_the_source(Some(&Minio::start()));
+}
+
+#[test]
+fn writers_that_race_and_are_killed_leave_the_tables_right() {
+    for seed in seeds("1..2") {
+        let postgres = Postgres::start(&[]);
+        let (mut history, walden) =
+            (History::new(&postgres, seed), Walden::new(&postgres).with("WALDEN_KEYLESS", "full"));
+        let (readers, mut random) = (Readers::of(&walden), fastrand::Rng::with_seed(seed));
+        walden.once(&[]);
+        for round in 0..8 {
+            let running = walden.spawn(&["run", "--iceberg", "--flush-interval", "50ms"]);
+            for _ in 0..8 {
+                history.step();
+                let _writers = [(); 2].map(|()| walden.spawn(&["iceberg", "--follow"]));
+                std::thread::sleep(Duration::from_millis(random.u64(..200)));
+            }
+            drop(running);
+            history.commit_open_transactions();
+            walden.once(&["--iceberg"]);
+            // A table's folder keeps its first name.
+            for folder in TABLES {
+                let id = format!(
+                    "select relname from pg_class where oid = {}",
+                    walden.table_oid(&format!("public.{folder}"))
+                );
+                let expected = postgres.table(&postgres.value(&id));
+                assert!(
+                    readers.iceberg("duckdb", folder, None).table("answer") == expected,
+                    "seed {seed}, round {round}: {folder}"
+                );
+            }
+        }
+        assert!(!walden.log().contains("error"), "seed {seed}");
+        let count = |table: &str| {
+            readers
+                .iceberg("pyiceberg", &format!("{table}__changes"), None)
+                .value("select count(*) from answer")
+        };
+        let counts = TABLES.map(|table| count(table).parse::<usize>().unwrap());
+        assert_eq!(
+            counts.iter().sum::<usize>(),
+            walden.json_lines(&["changes", "--allow-holes", "--table", "public.*"]).len()
+        );
+    }
+}
+
+#[test]
+fn an_update_costs_little_and_deletes_and_small_files_do_not_pile_up() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key, v text); insert into t select n, md5(n::text) from generate_series(1, 20000) n",
+        &[],
+    );
+    let (readers, root) = (Readers::of(&walden), walden.path("archive"));
+    let update = |change: &str| {
+        postgres.run(change);
+        walden.once(&[]);
+        let written = walden.json(&["iceberg"])["tables"][0]["written_bytes"].as_u64().unwrap();
+        let ledger = root.join(metadata(&root, "t")["properties"]["walden.ledger"].as_str().unwrap());
+        let files = serde_json::from_slice::<Value>(&std::fs::read(ledger).unwrap()).unwrap()["files"]
+            .as_array()
+            .unwrap()
+            .clone();
+        (
+            written,
+            files.len(),
+            files.iter().filter_map(|file| file["deletes"][0]["rows"].as_u64()).sum::<u64>(),
+        )
+    };
+    let whole = update("select").0;
+    assert!(
+        matches!(update("update t set v = 'x' where id <= 10"), (written, 2, 10) if written < whole / 20)
+    );
+    assert!(matches!(update("delete from t where id > 14000"), (_, 2, 0)));
+    let counts = Vec::from_iter((1..=18).map(|id| update(&format!("insert into t values (-{id})")).1));
+    assert!(counts.contains(&16) && counts[17] < 8, "{counts:?}");
+    assert_eq!(walden.json(&["iceberg"])["tables"], serde_json::json!([]));
+    assert!(readers.iceberg("pyiceberg", "t", None).table("answer") == postgres.table("t"));
+
+    // A week on, the files of old versions go.
+    let newest = root.join(format!(
+        "iceberg/public/t/metadata/v{}.metadata.json",
+        metadata(&root, "t")["last-sequence-number"]
+    ));
+    let mut aged = metadata(&root, "t");
+    aged["snapshots"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|snapshot| snapshot["timestamp-ms"] = 1.into());
+    std::fs::write(newest, aged.to_string()).unwrap();
+    let before = walden.files_under("iceberg/public/t").len();
+    update("delete from t where id = 1");
+    update("delete from t where id = 2");
+    assert!(before > 100 && walden.files_under("iceberg/public/t").len() < 40);
+    let oldest = metadata(&root, "t")["snapshots"][0]["snapshot-id"].as_i64();
+    assert_eq!(readers.iceberg("pyiceberg", "t", oldest).value("select count(*) from answer"), "14018");
+}
+
+#[test]
+fn the_tables_are_rebuilt_if_deleted_or_moved() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key); create table t__changes (like t including all); insert into t values (1)",
+        &["--iceberg"],
+    );
+    postgres.run("insert into t values (2); insert into t__changes values (3)");
+    walden.once(&["--iceberg"]);
+    std::fs::remove_dir_all(walden.path("archive/iceberg/public/t/data")).unwrap();
+    walden.fails(3, &["iceberg"], &["iceberg/public/t is not as walden wrote it", "delete"]);
+    std::fs::remove_dir_all(walden.path("archive/iceberg/public/t")).unwrap();
+    walden.ok(&["iceberg"]);
+    std::fs::rename(walden.path("archive"), walden.path("moved")).unwrap();
+    let walden = walden.with("WALDEN_ARCHIVE", "moved");
+    walden.ok(&["iceberg"]);
+    let readers = Readers::of(&walden);
+    for (table, ids) in [("t", "[1, 2]"), ("t__changes", "[2]"), ("t__changes.state", "[3]")] {
+        assert_eq!(
+            readers.iceberg("pyiceberg", table, None).value("select list(id order by id) from answer"),
+            ids
+        );
+    }
+}
