@@ -9,6 +9,7 @@ import lake
 import latency
 import load
 import replay
+import upkeep
 from workloads import REFERENCE, SHAPES
 
 OTHERS = {
@@ -17,6 +18,7 @@ OTHERS = {
     "load": load.compare,
     "views": lake.views,
     "iceberg": lake.iceberg,
+    "compaction": upkeep.compaction,
     "freshness": latency.freshness,
     "opening": latency.opening,
 }

@@ -8,9 +8,7 @@ from measure import Contender, race, remove
 from servers import run
 from workloads import ORDERS_TABLE, insert_orders
 
-AGGREGATE = (
-    "select sum(n) from (select status, count(*) n, sum(amount), max(updated_at) from {} group by status)"
-)
+AGGREGATE = "select status, count(*), sum(amount), max(updated_at) from {} group by status"
 
 
 def views(runs: int) -> None:
@@ -25,7 +23,9 @@ def views(runs: int) -> None:
         run("duckdb", postgres.folder / "views.duckdb", stdin=";\n".join(statements))
         contenders = [
             Contender(
-                name, ["duckdb", "-noheader", "-list", "views.duckdb", AGGREGATE.format(table)], count=int
+                name,
+                ["duckdb", "-noheader", "-list", "views.duckdb", AGGREGATE.format(table)],
+                count=lambda output: sum(int(line.split("|")[1]) for line in output.splitlines()),
             )
             for name, table in [("a plain export", "'orders.parquet'"), ("the state view", "public.orders")]
         ]

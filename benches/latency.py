@@ -95,4 +95,4 @@ def grow_log(postgres: Postgres, template: Any, count: int) -> None:
             json.dumps(manifest | {"transactions": {"count": 0, "hash": "0"}})
         )
         progress = after
-    run(*postgres.walden("run", "--once"))
+    run(*postgres.walden("run", "--once", "--no-compact"))

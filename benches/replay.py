@@ -59,7 +59,7 @@ def snapshot_and_export(runs: int) -> None:
         race("a snapshot of orders", ROWS, [scanner, first_run], postgres, runs)
 
         postgres.sql(update_orders(ROWS) + "checkpoint")
-        run(*postgres.walden("run", "--once"))
+        run(*postgres.walden("run", "--once", "--no-compact"))
         history = postgres.walden("history", "--table", "orders", "--output", "history.parquet")
         contenders = [
             duckdb("DuckDB's window query", LATEST_ROW_FOR_EACH_KEY),
@@ -79,7 +79,7 @@ def large_export(runs: int) -> None:
         size = postgres.sql("select pg_size_pretty(pg_relation_size('orders'))")
         run(*postgres.walden("run", "--once"))
         postgres.sql(update_orders(rows // 2) + "checkpoint")
-        run(*postgres.walden("run", "--once"))
+        run(*postgres.walden("run", "--once", "--no-compact"))
         contenders = [
             export(postgres, f"--memory {memory}", "--memory", memory, "--output", "orders.parquet")
             for memory in ("256MiB", "64MiB")

@@ -7,6 +7,7 @@
 pub mod cli;
 
 pub mod capture;
+pub mod health;
 pub mod lake;
 pub mod load;
 pub mod maintain;

@@ -34,6 +34,11 @@ pub fn cores() -> usize {
     *CORES
 }
 
+/// How many threads can decode and encode, each with its share of all else.
+pub fn threads_within(memory: usize) -> usize {
+    (memory / (64 << 20)).clamp(1, cores())
+}
+
 /// A panic in another thread ends the program when that thread is joined, so poison adds nothing.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,6 +1,9 @@
 //! Checkpoints: the folded log, stored now and then so that opening an archive costs the same at
 //! any age. File lists go into segments by table, which a reader fetches only as it needs them.
 
+use std::collections::HashSet;
+use std::time::Duration;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
@@ -9,9 +12,11 @@ use super::store::CONCURRENCY;
 use super::{Archive, Store};
 use crate::error::Result;
 use crate::manifest::{self, FileList, Format, Segment, SegmentRef, State, TableId, paths};
+use crate::model::Time;
 use crate::runtime::block_on;
 
 const MANIFESTS_BETWEEN_CHECKPOINTS: u64 = 32;
+const KEPT_MANIFESTS: u64 = 1024;
 const LARGEST_MERGED_SEGMENT: usize = 8192;
 
 #[derive(Serialize, Deserialize)]
@@ -39,10 +44,60 @@ impl Store {
 
 impl Archive {
     pub(super) fn checkpoint_if_due(&mut self) -> Result<()> {
-        let (store, number) = (&self.store, self.state.number);
-        if number - self.checkpointed < MANIFESTS_BETWEEN_CHECKPOINTS {
-            return Ok(());
+        if self.state.number - self.checkpointed < MANIFESTS_BETWEEN_CHECKPOINTS {
+            Ok(())
+        } else {
+            self.checkpoint()
         }
+    }
+
+    /// Whoever only follows the log would otherwise gather its files in memory for ever, and outlive its segments.
+    pub(super) fn move_to_a_recent_checkpoint(&mut self) -> Result<()> {
+        if self.state.number - self.checkpointed > KEPT_MANIFESTS / 4
+            && !self.store.is_trial()
+            && let Some(state) =
+                block_on(newest(&self.store))?.filter(|state| state.number > self.checkpointed)
+        {
+            (self.checkpointed, self.state) = (state.number, state);
+        }
+        Ok(())
+    }
+
+    /// Deletes the checkpoints that are both far back in the log and older than `grace`, and the segments that only they need.
+    pub fn delete_old_checkpoints(&self, grace: Duration) -> Result<()> {
+        let (store, Some(oldest_kept)) =
+            (&self.store, self.state.number.checked_sub(KEPT_MANIFESTS).filter(|number| *number > 0))
+        else {
+            return Ok(());
+        };
+        let number = |path: &String| path.rsplit('/').next()?.strip_suffix(".json")?.parse::<u64>().ok();
+        let mut paths = block_on(store.list(paths::CHECKPOINTS, ""))?;
+        let mut numbers = Vec::from_iter(
+            paths.iter().filter_map(|path| number(path).filter(|number| *path == paths::checkpoint(*number))),
+        );
+        numbers.sort_unstable();
+        let is_old = |number: &u64| {
+            self.manifest(*number)
+                .is_ok_and(|it| *number < oldest_kept && Time::now().since(it.created) > grace)
+        };
+        // A checkpoint is in use until the next one is written.
+        let kept = numbers.split_off(numbers.partition_point(is_old).saturating_sub(1));
+        let Some(first_kept) = kept.first().filter(|_| !numbers.is_empty()) else { return Ok(()) };
+        let mut needed = HashSet::new();
+        for number in &kept {
+            let lists = block_on(store.document::<State>(&paths::checkpoint(*number)))?
+                .into_iter()
+                .flat_map(|state| state.files.into_values());
+            needed.extend(lists.flat_map(|list| list.segments).map(|segment| segment.path));
+        }
+        paths
+            .retain(|path| number(path).is_some_and(|number| number < *first_kept) && !needed.contains(path));
+        store.delete_all(paths)
+    }
+
+    /// Only for the writer of the newest manifest, since two would differ in their segments.
+    pub(super) fn checkpoint(&mut self) -> Result<()> {
+        let (store, number) = (&self.store, self.state.number);
         let lists =
             stream::iter(&self.state.files).map(|(table, list)| store_recent(store, *table, list, number));
         self.state.files = block_on(lists.buffered(CONCURRENCY).try_collect())?;
@@ -54,8 +109,8 @@ impl Archive {
     }
 }
 
-/// Merges as a binary counter carries, so that a table has few segments and each entry is
-/// rewritten few times.
+/// Merges as a binary counter carries, so that a table has few segments and each entry is rewritten
+/// few times, and as far back as any file has been removed.
 async fn store_recent(
     store: &Store,
     table: TableId,
@@ -63,12 +118,21 @@ async fn store_recent(
     number: u64,
 ) -> Result<(TableId, FileList)> {
     let (mut segments, mut merged) = (list.segments.clone(), list.recent.clone());
-    while let Some(previous) = segments.pop_if(|last| {
-        last.entries <= merged.entries() && last.entries + merged.entries() <= LARGEST_MERGED_SEGMENT
-    }) {
+    let oldest_removed = merged.removed.iter().map(|file| file.first).min();
+    let untouched = segments
+        .iter()
+        .take_while(|segment| oldest_removed.is_none_or(|oldest| segment.last < oldest))
+        .count();
+    loop {
+        let has_removed = segments.len() > untouched;
+        let carries = |last: &SegmentRef| {
+            last.entries <= merged.entries() && last.entries + merged.entries() <= LARGEST_MERGED_SEGMENT
+        };
+        let Some(previous) = segments.pop_if(|last| has_removed || carries(last)) else { break };
         let later = std::mem::replace(&mut merged, segment(store, &previous).await?);
         merged.append(later);
     }
+    let merged = Segment { added: merged.into_files().collect(), ..Segment::default() };
     if let Some(reference) = merged.reference(paths::segment(table, number)) {
         store.put(&reference.path, manifest::to_json(&merged).into()).await?;
         segments.push(reference);

@@ -32,7 +32,23 @@ impl Store {
     }
 
     pub fn require_conditional_puts(&self) -> Result<()> {
-        let create = || block_on(self.put_if_absent(paths::PROBE, Bytes::from_static(b"walden\n")));
+        self.probe(paths::PROBE)
+    }
+
+    /// Tries each kind of request that walden makes, and leaves nothing behind.
+    pub fn try_out(&self) -> Result<()> {
+        let (path, made) = (format!("_walden/probe-{}", super::random_id()), self.missing_folders("_walden"));
+        let tried = self
+            .probe(&path)
+            .and_then(|()| block_on(self.get(&path)))
+            .and_then(|_| block_on(self.folders("_walden")));
+        let deleted = block_on(self.delete(&path));
+        made.iter().for_each(|folder| drop(std::fs::remove_dir(folder)));
+        tried.and(deleted)
+    }
+
+    fn probe(&self, path: &str) -> Result<()> {
+        let create = || block_on(self.put_if_absent(path, Bytes::from_static(b"walden\n")));
         if create()? && create()? {
             return Err(Error::settings(format_args!(
                 "{self} ignores conditional writes, so two writers could corrupt an archive there; use a store that \

@@ -8,7 +8,7 @@ use super::content::{Content, LARGEST_IN_MEMORY};
 use super::store::CONCURRENCY;
 use super::{Store, checkpoint};
 use crate::error::{Error, Result};
-use crate::manifest::{DataFile, Manifest, Progress, Segment, State, TableId, paths};
+use crate::manifest::{DataFile, Manifest, Merged, Progress, Segment, State, TableId, paths};
 use crate::model::Position;
 use crate::runtime::{block_on, spawn};
 
@@ -67,6 +67,7 @@ impl Archive {
 
     /// Folds in what others have committed since.
     pub fn refresh(&mut self) -> Result<()> {
+        self.move_to_a_recent_checkpoint()?;
         self.read_on(1)
     }
 
@@ -155,6 +156,24 @@ impl Archive {
             (file.table, file.leaf, file.changes.as_ref().map(|changes| changes.first_seq))
         });
         Ok(files)
+    }
+
+    /// `files`, with the files under `changes/` in place of each merged one.
+    pub fn originals(&self, files: Vec<DataFile>) -> Result<Vec<DataFile>> {
+        let expand = async |file: DataFile| match &file.merged {
+            None => Ok(vec![file]),
+            Some(merged) => Ok(self
+                .store
+                .document::<Segment>(&merged.list)
+                .await?
+                .ok_or_else(|| missing(&self.store, &merged.list))?
+                .added),
+        };
+        block_on(stream::iter(files).map(expand).buffered(CONCURRENCY).try_concat())
+    }
+
+    pub(super) fn try_originals(&self, merged: &Merged) -> Result<Option<Vec<DataFile>>> {
+        Ok(block_on(self.store.document::<Segment>(&merged.list))?.map(|list| list.added))
     }
 
     /// A file's content, checked against its checksum.

@@ -5,12 +5,14 @@ mod checkpoint;
 mod content;
 mod create;
 mod follow;
+mod keeper;
 mod log;
 mod store;
 mod sweep;
 mod writer;
 
 pub use content::Content;
+pub use keeper::Keeper;
 pub use log::{Archive, random_id};
 pub use store::Store;
 pub use writer::{Durable, Writer};

@@ -1,12 +1,13 @@
 //! A folder or a bucket, behind paths that start at the archive's root. Knows nothing of the format.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use object_store::aws::AmazonS3ConfigKey;
 use object_store::gcp::{GoogleCloudStorageBuilder, GoogleConfigKey};
 use object_store::local::LocalFileSystem;
@@ -19,6 +20,8 @@ use super::aws;
 use super::content::{Content, LARGEST_IN_MEMORY};
 use crate::error::{Error, Result, causes};
 use crate::manifest::paths;
+use crate::model::Time;
+use crate::runtime::block_on;
 use crate::scratch::Scratch;
 
 /// How many requests one operation has under way at once.
@@ -230,6 +233,33 @@ impl Store {
         }
     }
 
+    pub fn delete_all(&self, paths: Vec<String>) -> Result<()> {
+        block_on(
+            stream::iter(&paths).map(Ok).try_for_each_concurrent(CONCURRENCY, |path| self.delete(path)),
+        )?;
+        // Only a local store has folders of its own, and one that is not empty stays.
+        let folders = BTreeSet::from_iter(
+            paths.iter().filter_map(|path| Some(self.folder.as_ref()?.join(path.rsplit_once('/')?.0))),
+        );
+        folders.iter().filter(|folder| is_spent(folder)).for_each(|folder| drop(std::fs::remove_dir(folder)));
+        Ok(())
+    }
+
+    pub(super) fn is_trial(&self) -> bool {
+        self.underlay.is_some()
+    }
+
+    /// The folder, and those above it, that a first write would make.
+    pub(super) fn missing_folders(&self, folder: &str) -> Vec<PathBuf> {
+        let folder = self.folder.as_ref().map(|root| root.join(folder));
+        folder
+            .iter()
+            .flat_map(|folder| folder.ancestors())
+            .take_while(|it| !it.exists())
+            .map(Into::into)
+            .collect()
+    }
+
     /// The folders directly inside `folder`.
     pub async fn folders(&self, folder: &str) -> Result<Vec<String>> {
         let listing = self.objects.list_with_delimiter(Some(&parse(folder)?)).await;
@@ -306,6 +336,14 @@ fn parse(path: &str) -> Result<Path> {
 /// S3 answers 404 for a missing bucket too.
 fn is_missing_object(error: &object_store::Error) -> bool {
     matches!(error, object_store::Error::NotFound { .. }) && !causes(error).contains("NoSuchBucket")
+}
+
+/// Whether no writer will come back to a folder, which could fail if it were removed just then.
+fn is_spent(folder: &std::path::Path) -> bool {
+    let yesterday = paths::date_folder(Time(Time::now().0 - Time::MICROS_PER_DAY));
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    (name.starts_with("cdc_date=") && *name < *yesterday)
+        || name.split('-').all(|part| part.parse::<u64>().is_ok()) && name.contains('-')
 }
 
 fn walk(root: &std::path::Path, folder: &str, after: &str, found: &mut Vec<String>) -> std::io::Result<()> {

@@ -15,27 +15,34 @@ use crate::runtime::block_on;
 
 impl Archive {
     pub fn sweep(&self) -> Result<()> {
-        let Some(oldest) =
-            self.state.abandoned.iter().filter_map(|job| job.progress).map(|at| at.newest_commit).min()
-        else {
-            return Ok(());
-        };
-        // Commit times can go backwards a little, so start a day early.
-        let first_date = paths::date_folder(Time(oldest.0 - Time::MICROS_PER_DAY));
-        block_on(async {
-            let folders = self.store.folders(paths::CHANGES).await?;
+        let (upkeep, stream): (Vec<_>, Vec<_>) =
+            self.state.abandoned.iter().partition(|job| job.round.is_some());
+        let mut leftovers = Vec::new();
+        if let Some(oldest) = stream.iter().filter_map(|job| job.progress).map(|at| at.newest_commit).min() {
+            // Commit times can go backwards a little, so start a day early.
+            let first_date = paths::date_folder(Time(oldest.0 - Time::MICROS_PER_DAY));
+            let folders = block_on(self.store.folders(paths::CHANGES))?;
             let listings = stream::iter(&folders).map(|folder| self.store.list(folder, &first_date));
-            let mut leftovers: Vec<_> = listings.buffer_unordered(CONCURRENCY).try_concat().await?;
+            leftovers = block_on(listings.buffer_unordered(CONCURRENCY).try_concat())?;
             leftovers.retain(|path| self.is_leftover_change_file(path));
-            let parts = self.store.list(paths::SNAPSHOTS, "").await?;
-            leftovers.extend(self.leftover_snapshot_parts(parts));
-            if !leftovers.is_empty() {
-                info!(files = leftovers.len(), "deleting files that an earlier writer never committed");
-            }
-            stream::iter(&leftovers)
-                .map(Ok)
-                .try_for_each_concurrent(CONCURRENCY, |path| self.store.delete(path))
-                .await
+            leftovers.extend(self.leftover_snapshot_parts(block_on(self.store.list(paths::SNAPSHOTS, ""))?));
+        }
+        for folder in [paths::MERGED, paths::SNAPSHOTS].into_iter().filter(|_| !upkeep.is_empty()) {
+            leftovers.extend(
+                block_on(self.store.list(folder, ""))?
+                    .into_iter()
+                    .filter(|path| self.is_leftover_of_upkeep(path)),
+            );
+        }
+        if !leftovers.is_empty() {
+            info!(files = leftovers.len(), "deleting files that an earlier writer never committed");
+        }
+        self.store.delete_all(leftovers)
+    }
+
+    fn is_leftover_of_upkeep(&self, path: &str) -> bool {
+        paths::parse_upkeep_file(path).is_some_and(|(job, round)| {
+            self.abandoned(job).and_then(|job| job.round).is_some_and(|first| round >= first)
         })
     }
 
@@ -54,8 +61,9 @@ impl Archive {
         let snapshots = self.state.tables.values().flat_map(|table| &table.snapshots);
         let committed: std::collections::HashSet<_> = snapshots.map(|snapshot| &*snapshot.id).collect();
         parts.retain(|path| {
-            paths::parse_snapshot_file(path)
-                .is_some_and(|(id, job)| self.abandoned(job).is_some() && !committed.contains(id))
+            paths::parse_snapshot_file(path).is_some_and(|(id, job)| {
+                self.abandoned(job).is_some_and(|job| job.round.is_none()) && !committed.contains(id)
+            })
         });
         parts
     }

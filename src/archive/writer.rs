@@ -99,16 +99,16 @@ impl Archive {
         })
     }
 
-    fn no_change(&self) -> Content {
+    pub(super) fn no_change(&self) -> Content {
         Content { after: self.state.progress, ..Content::default() }
     }
 
     /// Commits the next manifest. After losing a race it asks `draft` again, with the winner folded in.
-    fn append(
+    pub(super) fn append(
         &mut self,
         writer: &str,
         action: Action,
-        draft: impl Fn(&Archive) -> Result<(Option<JobId>, Content)>,
+        mut draft: impl FnMut(&Archive) -> Result<(Option<JobId>, Content)>,
     ) -> Result<()> {
         loop {
             Format::require(self.state.format.writer, "write to")?;

@@ -40,6 +40,7 @@ impl Choices {
             exclude: self.exclude.clone(),
             excluded_partitions: Default::default(),
             full_identities: Default::default(),
+            left_out: Vec::new(),
             recovering: false,
             exclude_columns: self.exclude_columns.clone(),
             column_types: self.column_types.clone(),

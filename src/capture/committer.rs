@@ -58,6 +58,7 @@ fn commit(writer: &mut Writer, Cut { mut content, uploads, release }: Cut, share
         (writer.archive().state().progress.map(|it| it.position), Some(Time::now()));
     totals.snapshots += snapshots as u64;
     drop(totals);
+    shared.live.note(writer.archive().state());
     if files > 0 {
         info!(target: super::ROUTINE, manifest = writer.archive().state().number, changes, files, bytes, lsn = %durable.lsn(), "committed");
     }

@@ -60,6 +60,22 @@ pub(super) fn require_publishable(
     capture: &Capture,
     has_slot: bool,
 ) -> Result<()> {
+    const SHOWN: usize = 10;
+    let mut faults =
+        [publishing_faults(sql, reading, capture, has_slot)?, snapshot_faults(reading, capture)].concat();
+    if faults.len() > SHOWN {
+        let more = faults.split_off(SHOWN).len();
+        faults.push(format!("and {more} more"));
+    }
+    if faults.is_empty() { Ok(()) } else { Err(Error::settings(faults.join("\n"))) }
+}
+
+pub(super) fn publishing_faults(
+    sql: &Sql,
+    reading: &Reading,
+    capture: &Capture,
+    has_slot: bool,
+) -> Result<Vec<String>> {
     let name = &capture.publication;
     let mut faults = Vec::new();
     match &reading.publication {
@@ -79,8 +95,16 @@ pub(super) fn require_publishable(
             faults
                 .push(format!("there is no publication {name}; {hint}Create it, or leave --publication out"));
         }
-        Some(_) => require_publication(reading, capture)?,
+        Some(_) => faults.extend(require_publication(reading, capture).err().map(|error| error.to_string())),
     }
+    if !has_slot && slot::spare_slots(sql)? < 1 + usize::from(capture.snapshots) {
+        faults.push("too few replication slots are free (one to keep, one for snapshots); drop an unused one, or raise max_replication_slots".into());
+    }
+    Ok(faults)
+}
+
+pub(super) fn snapshot_faults(reading: &Reading, capture: &Capture) -> Vec<String> {
+    let mut faults = Vec::new();
     let copied = reading.leaves().filter(|(leaf, facts)| {
         let published =
             !facts.routes.is_empty() || (capture.owns_publication && leaf.owned && !leaf.in_extension);
@@ -99,13 +123,5 @@ pub(super) fn require_publishable(
             faults.push(format!("row security hides rows of {} from its snapshot; give this role BYPASSRLS, or pass --no-snapshot", leaf.name));
         }
     }
-    if !has_slot && slot::spare_slots(sql)? < 1 + usize::from(capture.snapshots) {
-        faults.push("too few replication slots are free (one to keep, one for snapshots); drop an unused one, or raise max_replication_slots".into());
-    }
-    const SHOWN: usize = 10;
-    if faults.len() > SHOWN {
-        let more = faults.split_off(SHOWN).len();
-        faults.push(format!("and {more} more"));
-    }
-    if faults.is_empty() { Ok(()) } else { Err(Error::settings(faults.join("\n"))) }
+    faults
 }

@@ -10,6 +10,7 @@ mod decoder;
 mod detach;
 mod feed;
 mod first_start;
+mod preflight;
 mod publish;
 mod recover;
 mod request;
@@ -34,15 +35,17 @@ use tracing::{info, warn};
 
 pub use choices::Choices;
 pub use detach::{Detached, detach};
+pub use preflight::{Preflight, preflight};
 pub use recover::{Recovered, recover};
 pub use request::snapshot;
 pub use windows::WindowLimits;
 
 use crate::archive::{Archive, Durable, Store};
 use crate::error::{Failure, Result};
-use crate::manifest::TableId;
+use crate::manifest::{Progress, State, TableId};
 use crate::model::{Lsn, Position, Time};
 use crate::postgres::Source;
+use crate::runtime::lock;
 use crate::snapshot::CopyProgress;
 
 /// The log target of what a live display shows anyway.
@@ -84,6 +87,10 @@ pub struct Live {
     pub lag: AtomicU64,
     pub totals: Mutex<Totals>,
     pub snapshot: Arc<CopyProgress>,
+    /// Fresh starts after a failure.
+    pub retries: AtomicU64,
+    /// As of the last manifest.
+    pub archive: Mutex<Option<Summary>>,
     /// Goes up as long as the decoder gets anywhere.
     heartbeat: AtomicU64,
     /// Up to here, transactions have to be sent whole.
@@ -101,7 +108,31 @@ pub struct Totals {
     pub committed: Option<Time>,
 }
 
+#[derive(Debug, Clone)]
+pub struct Summary {
+    pub slot: String,
+    pub end: Progress,
+    pub tables: usize,
+    /// Tables that are meant to have a snapshot to replay from, and have none.
+    pub unknown: usize,
+    pub left_out: usize,
+}
+
 impl Live {
+    fn note(&self, state: &State) {
+        let captured = state
+            .tables
+            .values()
+            .filter(|table| table.id != TableId::MESSAGES && table.live_leaves().next().is_some());
+        *lock(&self.archive) = state.capture.as_ref().zip(state.progress).map(|(capture, end)| Summary {
+            slot: capture.slot.clone(),
+            end,
+            tables: captured.clone().count(),
+            unknown: captured.filter(|table| capture.snapshots && table.replayable_from().is_none()).count(),
+            left_out: capture.left_out.len(),
+        });
+    }
+
     fn is_stopping(&self) -> bool {
         self.stop.load(Relaxed)
     }
@@ -142,6 +173,7 @@ pub fn run(settings: &Settings, live: &Live) -> Result<()> {
         let outcome = settings.pinned().and_then(|settings| {
             let ready = setup::prepare(&settings)?;
             has_started = true;
+            live.note(ready.writer.archive().state());
             info!(source = %settings.source, archive = %settings.store, position = %ready.progress.position, "started");
             live.streaming.store(true, Relaxed);
             session::run(&settings, live, ready)
@@ -158,6 +190,7 @@ pub fn run(settings: &Settings, live: &Live) -> Result<()> {
             {
                 let so_far = if began.elapsed() > LONGEST_BACKOFF { Duration::ZERO } else { backoff };
                 backoff = (2 * so_far).clamp(Duration::from_millis(500), LONGEST_BACKOFF);
+                live.retries.fetch_add(1, Relaxed);
                 warn!(%error, "trying again in {backoff:?}");
                 std::thread::sleep(backoff);
             }

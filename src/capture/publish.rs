@@ -53,7 +53,14 @@ pub(super) fn plan(reading: &Reading, capture: &Capture, major_version: u32) -> 
                 Err(Some(format!("table {name} is {kind}, so its changes are not in the WAL; leave it out")))
             }
             Some(kind) => {
-                plan.passed_over.push(format!("table {name} is {kind}, so its changes are not in the WAL"));
+                let remedy = if kind == "unlogged" {
+                    format!("ALTER TABLE {} SET LOGGED, or ", name.sql())
+                } else {
+                    String::new()
+                };
+                plan.passed_over.push(format!(
+                    "table {name} is {kind}, so its changes are not in the WAL; {remedy}pass --exclude {name}"
+                ));
                 Ok(None)
             }
             None => needs_full_identity(relation, capture, major_version).map(Some).map_err(Some),

@@ -32,7 +32,13 @@ pub fn snapshot(
         });
         leaves
             .map(|(table, leaf)| {
-                Some((table.id, table.snapshots_of(leaf.id).rfind(|it| it.position >= not_before)?.clone()))
+                Some((
+                    table.id,
+                    table
+                        .snapshots_of(leaf.id)
+                        .rfind(|it| it.copied.is_none() && it.position >= not_before)?
+                        .clone(),
+                ))
             })
             .collect()
     };

@@ -159,7 +159,7 @@ pub(super) fn prepare_trial(settings: &Settings) -> Result<Ready> {
 }
 
 /// Until the stream has started, nothing depends on the record and a new try may replace it.
-fn capture_for(settings: &Settings, state: &State) -> Result<Capture> {
+pub(super) fn capture_for(settings: &Settings, state: &State) -> Result<Capture> {
     match &state.capture {
         Some(recorded) if state.progress.is_some() => settings.choices.added_to(recorded),
         Some(recorded) => settings.choices.added_to(recorded).or_else(|_| settings.choices.first()),

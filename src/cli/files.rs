@@ -20,7 +20,7 @@ pub(super) struct Files {
 impl Files {
     pub fn execute(self) -> Result<()> {
         let archive = self.common.open()?;
-        let changes = self.range.changes(&archive, &self.tables)?;
+        let changes = self.range.changes(&archive, &self.tables)?.unmerged()?;
         let filter = format!("_seq > {} AND _seq <= {}", changes.after, changes.through);
         let urls: Vec<_> = changes.files.iter().map(|file| archive.store().url_of(&file.path)).collect();
         let described = changes.files.iter().zip(&urls).map(|(file, url)| {

@@ -8,7 +8,7 @@ use super::terminal::counted;
 use crate::archive::Archive;
 use crate::error::Result;
 use crate::manifest::{Action, Manifest};
-use crate::model::Point;
+use crate::model::{Point, Seq};
 use crate::replay::Moment;
 
 const NEWEST_SHOWN: u64 = 20;
@@ -38,9 +38,10 @@ impl Log {
             Some(to) => archive.first_manifest_where(|progress| progress.position >= to)?.number,
             None => state.number,
         };
-        let first = match self.from.map(position).transpose()? {
+        let all = self.from == Some(Point::Seq(Seq(0)));
+        let first = match self.from.filter(|_| !all).map(position).transpose()? {
+            None if all => state.log_start,
             None => last.saturating_sub(NEWEST_SHOWN - 1).max(state.log_start),
-            Some(from) if from == archive.extent()?.0.position => state.log_start,
             Some(from) if from == archive.extent()?.1.position => state.number + 1,
             Some(from) => archive.first_manifest_where(|progress| progress.position > from)?.number,
         };
@@ -60,7 +61,9 @@ fn describe(archive: &Archive, manifest: &Manifest) -> String {
         Action::Request => {
             Some(format!("snapshots of {} are asked for", counted(content.requests.len() as u64, "table")))
         }
-        Action::Commit | Action::Release => None,
+        Action::Tend => Some("upkeep starts".into()),
+        Action::Rest => Some("upkeep ends".into()),
+        Action::Commit | Action::Release | Action::Rewrite => None,
     });
     if let Some((before, after)) =
         manifest.before.zip(content.after).filter(|(before, after)| after.last_seq > before.last_seq)
@@ -84,6 +87,14 @@ fn describe(archive: &Archive, manifest: &Manifest) -> String {
         let size = ByteSize(content.added.iter().map(|file| file.size).sum());
         events.push(format!("{} ({size})", counted(content.added.len() as u64, "file")));
     }
+    events.extend(
+        (!content.removed.is_empty())
+            .then(|| format!("{} removed", counted(content.removed.len() as u64, "file"))),
+    );
+    let upkeep = content.upkeep.clone().unwrap_or_default();
+    events.extend((!upkeep.rolled.is_empty()).then(|| "a snapshot is rolled forward".into()));
+    events.extend(upkeep.start.map(|start| format!("history before {} expires", start.position)));
+    events.extend((!upkeep.purged.is_empty()).then(|| "removed files are deleted".into()));
     events.extend((manifest.action == Action::Release).then(|| "the writer ends".into()));
     let mut text =
         format!("{:>6}  {:.0}  {end:<14}  {}", manifest.number, manifest.created, events.join("; "));

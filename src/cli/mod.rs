@@ -1,20 +1,25 @@
 //! The command line. Each command has a file, which parses, calls and prints.
 
+mod background;
 mod changes;
 mod detach;
+mod doctor;
 mod export;
 mod files;
 mod history;
 mod iceberg;
 mod load;
 mod log;
+mod manual;
 mod options;
 mod recover;
 mod run;
 pub mod settings;
 mod snapshot;
 mod sql;
+mod status;
 mod terminal;
+mod upkeep;
 mod verify;
 
 use std::process::ExitCode;
@@ -38,31 +43,66 @@ const AFTER_HELP: &str = "Every flag is also a WALDEN_* variable and a key in wa
 #[derive(Subcommand)]
 enum Command {
     /// Set up what is missing, take snapshots, and archive the stream
+    #[command(after_help = examples(&["run --source postgres://app@db/shop --archive s3://lake/shop", "run --once --exclude 'audit.*' --keep 30d"]))]
     Run(run::Run),
+    /// Find what would stop or endanger a run, and change nothing
+    #[command(after_help = examples(&["doctor --source postgres://app@db/shop --archive s3://lake/shop"]))]
+    Doctor(doctor::Doctor),
+    /// Show the writer, the lag, the slot and each table
+    #[command(after_help = examples(&["status", "status --max-lag 15m"]))]
+    Status(status::StatusCommand),
     /// Take new snapshots from the source, beside a running walden or without one
+    #[command(after_help = examples(&["snapshot --table orders"]))]
     Snapshot(snapshot::Snapshot),
     /// Print the changes between two points, in order
+    #[command(after_help = examples(&["changes --table orders --from '2h ago'", "changes --from 2027-03-01 --to 2027-04-01 --format parquet --output march/"]))]
     Changes(changes::Changes),
     /// List the files that hold the changes between two points
+    #[command(after_help = examples(&["files --table orders --from seq:1000 --json"]))]
     Files(files::Files),
     /// Write tables as they were at a point
+    #[command(after_help = examples(&["export --table orders --at '2027-01-02 08:00' --output orders.csv", "export --output shop/"]))]
     Export(export::Export),
     /// Write each version of each row of a table
+    #[command(after_help = examples(&["history --table orders --output versions.parquet"]))]
     History(history::History),
     /// Bring a database, a DuckDB file or a folder of batches up to date, exactly once
+    #[command(after_help = examples(&["load --into duckdb:shop.duckdb", "load --into postgres://loader@warehouse/shop --map public=shop --follow"]))]
     Load(load::Load),
     /// Print SQL that defines each table's state and changes as views
+    #[command(after_help = examples(&["sql | duckdb shop.duckdb", "sql --engine spark --at 2027-03-01"]))]
     Sql(sql::Sql),
     /// Bring the Iceberg tables in the archive up to date
+    #[command(after_help = examples(&["iceberg --follow"]))]
     Iceberg(iceberg::Iceberg),
     /// List the manifests
+    #[command(after_help = examples(&["log --from '1h ago'"]))]
     Log(log::Log),
     /// Check the log and every file, and with --source every row
+    #[command(after_help = examples(&["verify --source postgres://app@db/shop"]))]
     Verify(verify::Verify),
+    /// Merge small files, and roll snapshots forward
+    #[command(after_help = examples(&["compact"]))]
+    Compact(upkeep::Compact),
+    /// Drop old history
+    #[command(after_help = examples(&["expire --keep 30d --dry-run"]))]
+    Expire(upkeep::Expire),
     /// Record a hole, such as a lost slot, and go on in the same archive
+    #[command(after_help = examples(&["recover"]))]
     Recover(recover::Recover),
     /// Remove from the source what walden made there
+    #[command(after_help = examples(&["detach"]))]
     Detach(detach::Detach),
+    /// Print completions for a shell
+    #[command(after_help = examples(&["completions bash > ~/.local/share/bash-completion/completions/walden"]))]
+    Completions(manual::Completions),
+    /// Write the man pages
+    #[command(after_help = examples(&["man ~/.local/share/man/man1"]))]
+    Man(manual::Man),
+}
+
+fn examples(commands: &[&str]) -> String {
+    commands.iter().fold("Examples:".into(), |text, command| format!("{text}\n  walden {command}"))
 }
 
 pub fn main() -> ExitCode {
@@ -70,7 +110,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             if error.failure != Failure::OutputClosed {
-                terminal::say(format_args!("error: {error}"));
+                terminal::complain(&error);
             }
             ExitCode::from(error.exit_code())
         }
@@ -90,6 +130,12 @@ fn run() -> Result<()> {
         Command::Load(command) => command.execute(),
         Command::Sql(command) => command.execute(),
         Command::Iceberg(command) => command.execute(),
+        Command::Doctor(command) => command.execute(),
+        Command::Status(command) => command.execute(),
+        Command::Compact(command) => command.execute(),
+        Command::Expire(command) => command.execute(),
+        Command::Completions(command) => command.execute(),
+        Command::Man(command) => command.execute(),
         Command::Log(command) => command.execute(),
         Command::Recover(command) => command.execute(),
         Command::Detach(command) => command.execute(),

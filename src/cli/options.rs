@@ -11,7 +11,8 @@ use super::terminal;
 use crate::archive::{Archive, Store};
 use crate::capture::{Choices, Settings, WindowLimits};
 use crate::error::{Error, Result};
-use crate::model::{Point, TablePattern};
+use crate::manifest::Keyless;
+use crate::model::{ColumnPattern, ColumnType, Point, TablePattern};
 use crate::postgres::Source;
 use crate::replay::{ChangeRequest, Changes, Selection};
 
@@ -26,6 +27,9 @@ pub(super) struct Common {
     /// Log more
     #[arg(long, short)]
     verbose: bool,
+    /// The form of the log on stderr
+    #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
+    log_format: terminal::LogFormat,
     /// The settings file [default: walden.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -34,7 +38,7 @@ pub(super) struct Common {
 impl Common {
     /// Also starts the log.
     pub fn store(&self) -> Result<Store> {
-        terminal::start_logging(self.verbose);
+        terminal::start_logging(self.verbose, self.log_format);
         let missing = || {
             Error::settings(
                 "no archive is set; pass --archive with s3://bucket/prefix, gs://bucket/prefix or a folder",
@@ -116,12 +120,65 @@ pub(super) struct Memory {
     pub memory: usize,
 }
 
-/// The source, and how it is read.
 #[derive(Args)]
-pub(super) struct Reading {
+pub(super) struct SourceUrl {
     /// The database: postgres://user@host/database or a keyword string [default: the PG* variables]
     #[arg(long, value_name = "URL", display_order = 0)]
     source: Option<String>,
+}
+
+impl SourceUrl {
+    pub fn parse(&self) -> Result<Source> {
+        Source::new(self.source.as_deref())
+    }
+}
+
+/// What to capture.
+#[derive(Args)]
+pub(super) struct Capturing {
+    /// The replication slot, and the name of walden's own publication [default: walden]
+    #[arg(long, value_name = "NAME")]
+    slot: Option<String>,
+    /// Use this publication, and never alter it
+    #[arg(long, value_name = "NAME")]
+    publication: Option<String>,
+    #[command(flatten)]
+    tables: Tables,
+    /// Keep these columns out of the archive: schema.table.column; repeats
+    #[arg(long, value_name = "COLUMN")]
+    exclude_column: Vec<List<ColumnPattern>>,
+    /// Store columns as text, double or decimal(P,S): schema.table.column=TYPE; repeats
+    #[arg(long, value_name = "COLUMN=TYPE")]
+    column_type: Vec<List<ColumnType>>,
+    /// What to do with a table that has no key
+    #[arg(long, ignore_case = true)]
+    keyless: Option<Keyless>,
+    /// Archive changes only, and take no snapshot unless asked
+    #[arg(long)]
+    no_snapshot: bool,
+}
+
+impl Capturing {
+    pub fn choices(&self) -> Choices {
+        let selection = self.tables.selection();
+        Choices {
+            slot: self.slot.clone(),
+            publication: self.publication.clone(),
+            tables: selection.tables,
+            exclude: selection.exclude,
+            exclude_columns: List::flatten(&self.exclude_column),
+            column_types: List::flatten(&self.column_type),
+            keyless: self.keyless,
+            snapshots: self.no_snapshot.then_some(false),
+        }
+    }
+}
+
+/// The source, and how it is read.
+#[derive(Args)]
+pub(super) struct Reading {
+    #[command(flatten)]
+    source: SourceUrl,
     #[command(flatten)]
     pub memory: Memory,
     /// Connections that decode a backlog at once; 0 for the stream alone
@@ -138,7 +195,7 @@ pub(super) struct Reading {
 impl Reading {
     pub fn settings(&self, store: Store) -> Result<Settings> {
         Ok(Settings {
-            source: Source::new(self.source.as_deref())?,
+            source: self.source.parse()?,
             store,
             choices: Choices::default(),
             once: true,
@@ -195,4 +252,19 @@ pub(super) fn interval(text: &str) -> Result<Duration, String> {
         .or_else(friendly)
         .filter(|it| allowed.contains(it))
         .ok_or_else(|| "expected a time such as 500ms, 60s or 5m, from 10ms to 24h".into())
+}
+
+/// A bare number could be seconds or days, and the wrong guess would delete history.
+pub(super) fn period(text: &str) -> Result<Duration, String> {
+    let text = text.trim();
+    if text.trim_start_matches(|c: char| !c.is_alphabetic()) == "M" {
+        return Err("M could be minutes or months; write min or mo".into());
+    }
+    let span =
+        if text == "0" { Some(jiff::Span::new()) } else { text.to_lowercase().parse::<jiff::Span>().ok() };
+    let now = jiff::Timestamp::now().to_zoned_datetime(jiff::tz::TimeZone::UTC);
+    let length = span
+        .and_then(|span| now.checked_sub(span).ok())
+        .and_then(|then| now.timestamp().duration_since(then.timestamp()).try_into().ok());
+    length.ok_or_else(|| "expected a time with its unit, such as 90s, 12h, 30d or 1y".into())
 }

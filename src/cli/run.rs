@@ -7,20 +7,18 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::Args;
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::{info, warn};
+use tracing::info;
 
-use super::options::{Common, List, Reading, Tables, interval};
+use super::background::Background;
+use super::options::{Capturing, Common, Reading, interval, period};
 use super::terminal::{counted, with_progress};
-use crate::archive::{Archive, Store};
-use crate::capture::{self, Choices, Live, Settings};
+use super::upkeep::Grace;
+use crate::capture::{self, Live, Settings};
 use crate::error::{Error, Result};
-use crate::lake::iceberg::Lake;
-use crate::manifest::Keyless;
-use crate::model::{ColumnPattern, ColumnType};
+use crate::health::{self, Counters};
+use crate::maintain::Chores;
 use crate::replay::Selection;
 use crate::runtime::{block_on, lock, spawn};
-
-const PAUSE_AFTER_A_FAILURE: Duration = Duration::from_secs(60);
 
 #[derive(Args)]
 pub(super) struct Run {
@@ -29,55 +27,48 @@ pub(super) struct Run {
     /// Archive all that was committed before now, finish the snapshots that are due, and exit
     #[arg(long)]
     once: bool,
-    /// The replication slot, and the name of walden's own publication [default: walden]
-    #[arg(long, value_name = "NAME")]
-    slot: Option<String>,
-    /// Use this publication, and never alter it
-    #[arg(long, value_name = "NAME")]
-    publication: Option<String>,
     #[command(flatten)]
-    tables: Tables,
-    /// Keep these columns out of the archive: schema.table.column; repeats
-    #[arg(long, value_name = "COLUMN")]
-    exclude_column: Vec<List<ColumnPattern>>,
-    /// Store columns as text, double or decimal(P,S): schema.table.column=TYPE; repeats
-    #[arg(long, value_name = "COLUMN=TYPE")]
-    column_type: Vec<List<ColumnType>>,
-    /// What to do with a table that has no key
-    #[arg(long, ignore_case = true)]
-    keyless: Option<Keyless>,
-    /// Archive changes only, and take no snapshot unless asked
-    #[arg(long)]
-    no_snapshot: bool,
+    capturing: Capturing,
     /// The longest that a change waits for its manifest
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = interval)]
     flush_interval: Duration,
     /// Keep the Iceberg tables up to date too
     #[arg(long)]
     iceberg: bool,
+    /// Merge no files and roll no snapshot forward
+    #[arg(long)]
+    no_compact: bool,
+    /// Keep every point of this long replayable, and delete older history: 30d, 12h
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    keep: Option<Duration>,
+    #[command(flatten)]
+    grace: Grace,
+    /// Serve /metrics, /healthz and /readyz here: 127.0.0.1:9187
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
     #[command(flatten)]
     reading: Reading,
 }
 
 impl Run {
     pub fn execute(self) -> Result<()> {
-        let selection = self.tables.selection();
-        let choices = Choices {
-            slot: self.slot,
-            publication: self.publication,
-            tables: selection.tables,
-            exclude: selection.exclude,
-            exclude_columns: List::flatten(&self.exclude_column),
-            column_types: List::flatten(&self.column_type),
-            keyless: self.keyless,
-            snapshots: self.no_snapshot.then_some(false),
-        };
-        let settings = self.reading.settings(self.common.store()?)?;
+        let (settings, choices) = (self.reading.settings(self.common.store()?)?, self.capturing.choices());
         let settings = Settings { choices, once: self.once, flush_interval: self.flush_interval, ..settings };
+        let compact = (!self.no_compact).then(Selection::default);
+        let background = Arc::new(Background {
+            store: settings.store.clone(),
+            chores: Chores { compact, keep: self.keep, routine: true, ..self.grace.chores(settings.memory) },
+            iceberg: self.iceberg,
+            upkeep_failures: 0.into(),
+            iceberg_failures: 0.into(),
+        });
         let live = stopped_by_signals()?;
-        let mut lake = self.iceberg.then(|| Lake::new(Selection::default(), settings.memory));
-        if let Some(mut lake) = lake.take_if(|_| !self.once) {
-            beside_the_stream("Iceberg", &settings.store, &live, move |archive| lake.follow(archive));
+        if let Some(address) = &self.listen {
+            let (live, background) = (live.clone(), background.clone());
+            health::listen(address, settings.source.clone(), move || counters(&live, &background))?;
+        }
+        if !self.once {
+            background.start(&live, self.flush_interval);
         }
         with_progress(Some(&live), &live.snapshot, || capture::run(&settings, &live))?;
         if self.once && live.stop.load(Relaxed) {
@@ -89,41 +80,36 @@ impl Run {
                 .position
                 .map(|position| format!("; the archive ends at {position}"))
                 .unwrap_or_default();
+            let (changes, snapshots) =
+                (counted(totals.changes, "change"), counted(totals.snapshots, "snapshot"));
             format!(
-                "archived {} and {} in {} ({}){end}",
-                counted(totals.changes, "change"),
-                counted(totals.snapshots, "snapshot"),
+                "archived {changes} and {snapshots} in {} ({}){end}",
                 counted(totals.files, "file"),
                 ByteSize(totals.bytes)
             )
         })?;
-        if let Some(mut lake) = lake {
-            lake.update(&mut Archive::open(settings.store)?)?
-                .waiting
-                .iter()
-                .for_each(|reason| warn!("{reason}"));
-        }
-        Ok(())
+        if self.once { background.run_once(totals.files > 0) } else { Ok(()) }
     }
 }
 
-/// Runs `job` once the stream has started, on a thread that the stream never waits for, even to end.
-fn beside_the_stream(
-    name: &'static str,
-    store: &Store,
-    live: &Arc<Live>,
-    mut job: impl FnMut(&mut Archive) -> Result<()> + Send + 'static,
-) {
-    let (store, live) = (store.clone(), live.clone());
-    std::thread::spawn(move || {
-        while !live.streaming.load(Relaxed) {
-            std::thread::sleep(Duration::from_millis(100));
-        }
-        while let Err(error) = Archive::open(store.clone()).and_then(|mut archive| job(&mut archive)) {
-            warn!(%error, "{name} has stopped, and the stream goes on; trying again in {PAUSE_AFTER_A_FAILURE:?}");
-            std::thread::sleep(PAUSE_AFTER_A_FAILURE);
-        }
-    });
+fn counters(live: &Live, background: &Background) -> Counters {
+    let (totals, archive) = (lock(&live.totals).clone(), lock(&live.archive).clone());
+    Counters {
+        streaming: live.streaming.load(Relaxed),
+        changes: totals.changes,
+        files: totals.files,
+        bytes: totals.bytes,
+        snapshots: totals.snapshots,
+        retries: live.retries.load(Relaxed),
+        background_failures: vec![
+            ("upkeep", background.upkeep_failures.load(Relaxed)),
+            ("iceberg", background.iceberg_failures.load(Relaxed)),
+        ],
+        last_commit: totals.committed,
+        end: archive.as_ref().map(|it| (it.end.position.lsn, it.end.complete_through)),
+        tables: archive.as_ref().map(|it| [it.tables, it.unknown, it.left_out]),
+        slot: archive.map(|it| it.slot),
+    }
 }
 
 /// The first signal makes a streaming run commit and end. Any other ends the process at once, which is always safe.

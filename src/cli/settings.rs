@@ -16,8 +16,10 @@ const DEFAULT_FILE: &str = "walden.toml";
 /// By key: the flag's name with underscores.
 fn settings(command: &Command) -> BTreeMap<String, &Arg> {
     let mut settings = BTreeMap::new();
-    for flag in
-        command.get_subcommands().flat_map(Command::get_arguments).filter(|flag| flag.get_id() != "config")
+    for flag in command
+        .get_subcommands()
+        .flat_map(Command::get_arguments)
+        .filter(|flag| flag.get_id() != "config" && !flag.is_positional())
     {
         settings.entry(key(flag)).or_insert(flag);
     }
@@ -42,6 +44,9 @@ pub(super) fn apply(command: Command) -> Result<Command> {
         None => BTreeMap::new(),
     };
     let complete = |mut flag: Arg| {
+        if flag.is_positional() {
+            return flag;
+        }
         let key = key(&flag);
         if matches!(flag.get_action(), ArgAction::SetTrue) {
             flag = flag.value_parser(BoolishValueParser::new());

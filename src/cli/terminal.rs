@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::capture::{Live, ROUTINE};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::Time;
 use crate::replay::output::write_all;
 use crate::runtime::lock;
@@ -26,13 +26,33 @@ const LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 static DISPLAY: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+static LOGS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(super) enum LogFormat {
+    Text,
+    Json,
+}
+
 pub(super) fn print(text: &str) -> Result<()> {
     if text.is_empty() { Ok(()) } else { write_all(&mut std::io::stdout(), format!("{text}\n").as_bytes()) }
 }
 
 /// For the user rather than for a program. A closed stderr is no reason to fail.
 pub(super) fn say(text: impl Display) {
-    let _ = writeln!(AboveTheLiveLine, "{text}");
+    if LOGS_JSON.load(Relaxed) {
+        tracing::info!("{text}");
+    } else {
+        let _ = writeln!(AboveTheLiveLine, "{text}");
+    }
+}
+
+pub(super) fn complain(error: &Error) {
+    if LOGS_JSON.load(Relaxed) {
+        tracing::error!(exit_code = error.exit_code(), "{error}");
+    } else {
+        say(format_args!("error: {error}"));
+    }
 }
 
 pub(super) fn counted(count: u64, noun: &str) -> String {
@@ -51,18 +71,24 @@ impl Write for AboveTheLiveLine {
     }
 }
 
-pub(super) fn start_logging(verbose: bool) {
+pub(super) fn start_logging(verbose: bool, form: LogFormat) {
+    LOGS_JSON.store(form == LogFormat::Json, Relaxed);
     let on_terminal = std::io::stderr().is_terminal();
     let targets = Targets::new()
         .with_default(LevelFilter::WARN)
         .with_target("walden", if verbose { LevelFilter::DEBUG } else { LevelFilter::INFO })
         .with_target(ROUTINE, if on_terminal && !verbose { LevelFilter::OFF } else { LevelFilter::INFO });
     let colours = on_terminal && std::env::var_os("NO_COLOR").is_none();
-    let format = tracing_subscriber::fmt::layer()
+    let text = tracing_subscriber::fmt::layer()
         .with_writer(|| AboveTheLiveLine)
         .with_target(false)
-        .with_ansi(colours);
-    tracing_subscriber::registry().with(format.log_internal_errors(false)).with(targets).init();
+        .log_internal_errors(false);
+    let layer = if form == LogFormat::Json {
+        text.json().flatten_event(true).boxed()
+    } else {
+        text.with_ansi(colours).boxed()
+    };
+    tracing_subscriber::registry().with(layer).with(targets).init();
 }
 
 /// Runs `work`, showing meanwhile how the stream, if there is one, and the copying of tables are doing.

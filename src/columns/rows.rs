@@ -138,6 +138,18 @@ impl Rows {
         self
     }
 
+    /// How many values lose something in their typed cell.
+    pub fn count_inexact(&self, columns: &[Column]) -> Result<u64> {
+        let (mut again, mut text) =
+            (RowsBuilder::new(columns.iter().filter(|_| !self.raw.is_empty()), fields::column), Vec::new());
+        for raw in &self.raw {
+            text.clear();
+            raw.print(&mut text);
+            again.push_text(raw.column, Some(&text))?;
+        }
+        Ok(again.inexact)
+    }
+
     /// Of each row's [`Rows::identify`].
     pub fn hashes(&self, columns: &[Column], seed: u64) -> Vec<u128> {
         let (cells, all, mut bytes) = (self.cells(columns), Vec::from_iter(0..columns.len()), Vec::new());

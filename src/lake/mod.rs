@@ -2,6 +2,3 @@
 
 pub mod iceberg;
 pub mod views;
-
-/// Follows a table's name in that of its changes.
-const CHANGES_SUFFIX: &str = "__changes";

@@ -6,12 +6,10 @@ use super::step::{Batch, Content, Loaded, LoadedColumn, Step};
 use super::{Request, postgres, standard_sql};
 use crate::archive::Archive;
 use crate::error::{Error, Result};
-use crate::model::{Column, Point, TableName, named_as_now, nearest};
+use crate::model::{CHANGES_SUFFIX, Column, Point, TableName, named_as_now, nearest};
 use crate::replay::batch::{self, BatchAction, Reached};
 use crate::replay::{ChangeLog, Changes, Chosen, Moment};
 use crate::snapshot::CopyProgress;
-
-const LOG_SUFFIX: &str = "__changes";
 
 struct Planner<'a, 'r> {
     archive: &'a Archive,
@@ -108,7 +106,7 @@ impl Batch<'_> {
 impl<'a> Planner<'a, '_> {
     fn mapped(&self, source: &TableName) -> TableName {
         let mut name = self.request.mapped(source);
-        name.name += if self.request.changes { LOG_SUFFIX } else { "" };
+        name.name += if self.request.changes { CHANGES_SUFFIX } else { "" };
         name
     }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::archive::{Archive, Content};
 use crate::error::{Error, Failure, Result};
-use crate::manifest::{DataFile, State, paths};
+use crate::manifest::{DataFile, Progress, State, paths};
 use crate::model::{Position, Seq};
 use crate::replay::ParquetFile;
 
@@ -49,13 +49,13 @@ pub fn check_integrity(archive: &Archive, memory: usize) -> Result<Integrity> {
     }
     let mut snapshot_rows: HashMap<_, u64> = HashMap::new();
     for part in files.iter().filter(|file| file.changes.is_none()) {
-        *snapshot_rows.entry((part.table, part.leaf, part.first)).or_default() += part.rows;
+        *snapshot_rows.entry(paths::parse_snapshot_file(&part.path).map(|(id, _)| id)).or_default() +=
+            part.rows;
     }
     report.snapshot_rows = snapshot_rows.values().sum();
     for table in state.tables.values() {
         for snapshot in &table.snapshots {
-            let rows =
-                snapshot_rows.get(&(table.id, snapshot.leaf, snapshot.position)).copied().unwrap_or_default();
+            let rows = snapshot_rows.get(&Some(&*snapshot.id)).copied().unwrap_or_default();
             if rows != snapshot.rows && report.problems.is_empty() {
                 report.problems.push(format!(
                     "snapshot {} of {} has {rows} of its {} rows",
@@ -67,19 +67,39 @@ pub fn check_integrity(archive: &Archive, memory: usize) -> Result<Integrity> {
         }
     }
 
-    report.files = files.len() as u64;
-    let mut sum = 0u64;
-    for (file, content) in files.iter().zip(archive.fetch_ahead(&files, memory / 2)) {
-        sum = sum.wrapping_add(
-            report.note(content.and_then(|content| check_file(file, content)))?.unwrap_or_default(),
-        );
+    let seq_at = |progress: Option<Progress>| progress.map(|it| it.last_seq).unwrap_or_default();
+    let (after, last) = (seq_at(state.start), seq_at(state.progress));
+    report.changes = (last.0 - after.0) as u64;
+    let sum_of = |files: &[DataFile], report: &mut Integrity| {
+        report.files += files.len() as u64;
+        files.iter().zip(archive.fetch_ahead(files, memory / 2)).try_fold(0u64, |sum, (file, content)| {
+            Ok::<_, Error>(
+                sum.wrapping_add(
+                    report
+                        .note(content.and_then(|content| check_file(file, content, after)))?
+                        .unwrap_or_default(),
+                ),
+            )
+        })
+    };
+    let (merged, plain): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|file| file.merged.is_some());
+    let mut sum = sum_of(&plain, &mut report)?;
+    for file in merged {
+        let own = sum_of(std::slice::from_ref(&file), &mut report)?;
+        let originals = report.note(archive.originals(vec![file.clone()]))?.unwrap_or_default();
+        if sum_of(&originals, &mut report)? != own && report.problems.is_empty() {
+            report
+                .problems
+                .push(format!("{} does not hold the changes of the files that it stands for", file.path));
+        }
+        sum = sum.wrapping_add(own);
     }
-    let last_seq = state.progress.map_or(0, |progress| progress.last_seq.0);
-    report.changes = last_seq as u64;
     // Equal sums of scrambled numbers mean equal sets, without a bit for each of billions.
-    let expected = (1..=last_seq).map(|seq| scrambled(Seq(seq))).fold(0, u64::wrapping_add);
+    let expected = (after.0 + 1..=last.0).map(|seq| scrambled(Seq(seq))).fold(0, u64::wrapping_add);
     if report.problems.is_empty() && sum != expected {
-        report.problems.push(format!("the files do not hold each _seq from 1 to {last_seq} exactly once"));
+        report
+            .problems
+            .push(format!("the files do not hold each _seq from {} to {last} exactly once", after.next()));
     }
     Ok(report)
 }
@@ -106,8 +126,8 @@ fn refold(archive: &Archive, report: &mut Integrity) -> Result<Option<State>> {
     Ok(refolded)
 }
 
-/// Returns the sum of the file's scrambled `_seq`s.
-fn check_file(file: &DataFile, content: Content) -> Result<u64> {
+/// Returns the sum of the file's scrambled `_seq`s, of those `after` one.
+fn check_file(file: &DataFile, content: Content, after: Seq) -> Result<u64> {
     let parquet = ParquetFile::new(file, content)?;
     let Some(range) = &file.changes else { return Ok(0) };
     let stamps = parquet.stamps()?;
@@ -119,7 +139,11 @@ fn check_file(file: &DataFile, content: Content) -> Result<u64> {
             file.path
         )));
     }
-    Ok(stamps.iter().map(|(seq, ..)| scrambled(*seq)).fold(0, u64::wrapping_add))
+    Ok(stamps
+        .iter()
+        .filter(|(seq, ..)| *seq > after)
+        .map(|(seq, ..)| scrambled(*seq))
+        .fold(0, u64::wrapping_add))
 }
 
 fn scrambled(seq: Seq) -> u64 {

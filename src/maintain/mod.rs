@@ -1,7 +1,13 @@
-//! Looking after an archive: proving that it is whole, and that it agrees with the source.
+//! Looking after an archive: keeping it small, and proving that it is whole and agrees with the source.
 
 mod against_source;
+mod expire;
 mod integrity;
+mod merge;
+mod purge;
+mod roll;
+mod upkeep;
 
 pub use against_source::{Difference, SourceReport, TableVerdict, compare_with_source};
 pub use integrity::{Integrity, check_integrity};
+pub use upkeep::{Chores, Done, tend};

@@ -58,6 +58,9 @@ pub struct Capture {
     /// The oid and the earlier `relreplident` of each table that walden gave FULL identity.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub full_identities: BTreeSet<(u32, char)>,
+    /// Why each table that is chosen is not published, as of the last check.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     /// The slot is being made anew, and says nothing of this epoch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub recovering: bool,

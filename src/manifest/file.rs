@@ -47,6 +47,18 @@ pub struct DataFile {
     /// Absent for a part of a snapshot.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub changes: Option<ChangeRange>,
+    /// Present for a file under `merged/`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merged: Option<Merged>,
+}
+
+/// The files under `changes/` that a merged file stands for. They are still there.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Merged {
+    /// The path of a segment that lists them.
+    pub list: String,
+    pub files: u64,
+    pub bytes: u64,
 }
 
 impl DataFile {
@@ -66,7 +78,18 @@ impl DataFile {
             first: at,
             last: at,
             changes,
+            merged: None,
         }
+    }
+
+    /// A file under `changes/` outlasts its merging.
+    pub fn goes_when_removed(&self, by_expiry: bool) -> bool {
+        by_expiry || self.merged.is_some() || self.changes.is_none()
+    }
+
+    /// How many files and bytes the store holds for it.
+    pub fn stored(&self) -> (u64, u64) {
+        self.merged.as_ref().map_or((1, self.size), |merged| (1 + merged.files, self.size + merged.bytes))
     }
 }
 
@@ -88,6 +111,20 @@ pub struct ChangeRange {
 }
 
 impl ChangeRange {
+    pub fn followed_by(self, later: ChangeRange) -> ChangeRange {
+        ChangeRange {
+            last_seq: later.last_seq,
+            min_time: self.min_time.min(later.min_time),
+            max_time: self.max_time.max(later.max_time),
+            updates: self.updates + later.updates,
+            deletes: self.deletes + later.deletes,
+            key_changes: self.key_changes || later.key_changes,
+            truncates: self.truncates || later.truncates,
+            unchanged: self.unchanged || later.unchanged,
+            ..self
+        }
+    }
+
     /// Before its first row is counted.
     pub fn starting(seq: Seq, time: Time, identity: Vec<ColumnId>) -> ChangeRange {
         let (updates, deletes, key_changes, truncates, unchanged) = Default::default();
@@ -120,16 +157,17 @@ pub struct FileList {
 pub struct SegmentRef {
     pub path: String,
     pub entries: usize,
-    /// Every file that it adds or removes lies between these.
+    /// Every file of it lies between these.
     pub first: Position,
     pub last: Position,
 }
 
-/// What a run of manifests did to one table's files.
+/// What a run of manifests did to one table's files. A stored one has only those that remain.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Segment {
     pub format: Format,
     pub added: Vec<DataFile>,
+    #[serde(skip)]
     pub removed: Vec<DataFile>,
 }
 
@@ -151,7 +189,7 @@ impl Segment {
 
     /// None if it is empty.
     pub fn reference(&self, path: String) -> Option<SegmentRef> {
-        let files = || self.added.iter().chain(&self.removed);
+        let files = || self.added.iter();
         let (first, last) = (files().map(|file| file.first).min()?, files().map(|file| file.last).max()?);
         Some(SegmentRef { path, entries: self.entries(), first, last })
     }

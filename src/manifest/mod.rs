@@ -7,6 +7,7 @@ mod file;
 pub mod paths;
 mod state;
 mod table;
+mod upkeep;
 mod user_type;
 
 use schemars::JsonSchema;
@@ -15,9 +16,10 @@ use serde::{Deserialize, Serialize};
 
 pub use capture::{Capture, Keyless, SourceIdentity};
 pub use facts::{Attribute, Facts};
-pub use file::{ChangeRange, Checksum, DataFile, FileList, Segment, SegmentRef, checksum};
+pub use file::{ChangeRange, Checksum, DataFile, FileList, Merged, Segment, SegmentRef, checksum};
 pub use state::{AbandonedJob, State};
 pub use table::{Hole, HoleKind, Leaf, LeafId, Snapshot, Table, TableId, Tables};
+pub use upkeep::{Retired, Upkeep, UpkeepJob};
 pub use user_type::{Definition, FIRST_USER_OID, UserType};
 
 use crate::error::{Error, Result};
@@ -61,6 +63,12 @@ pub enum Action {
     Release,
     /// Asks the stream's job for snapshots.
     Request,
+    /// Registers a job that compacts and expires, and revokes the one that did.
+    Tend,
+    /// A commit of that job.
+    Rewrite,
+    /// Ends that job, which leaves no uncommitted file behind.
+    Rest,
 }
 
 /// One entry of the log.
@@ -109,6 +117,14 @@ pub struct Content {
     pub types: Vec<UserType>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub requests: Vec<SnapshotRequest>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub upkeep: Option<Upkeep>,
+}
+
+impl Content {
+    pub fn expires(&self) -> bool {
+        self.upkeep.as_ref().is_some_and(|upkeep| upkeep.start.is_some())
+    }
 }
 
 /// How far the archive reaches.

@@ -1,12 +1,14 @@
 //! Where everything lies in an archive.
 
 use super::{JobId, TableId};
-use crate::model::{Seq, TableName, Time};
+use crate::model::{CHANGES_SUFFIX, Seq, TableName, Time};
 
 pub const LOG: &str = "_walden/log";
 pub const CHECKPOINT_HINT: &str = "_walden/checkpoints/latest.json";
 pub const PROBE: &str = "_walden/probe";
 pub const CHANGES: &str = "changes";
+pub const MERGED: &str = "merged";
+pub const CHECKPOINTS: &str = "_walden/checkpoints";
 pub const SNAPSHOTS: &str = "snapshots";
 
 pub fn manifest(number: u64) -> String {
@@ -34,6 +36,43 @@ pub fn change_file(folder: &str, time: Time, first: Seq, job: JobId) -> String {
 pub fn parse_change_file(path: &str) -> Option<(Seq, JobId)> {
     let (first, job) = path.rsplit_once('/')?.1.split_once(".parquet")?.0.split_once('-')?;
     Some((Seq(first.parse().ok()?), job.parse().ok()?))
+}
+
+/// `tag` is an upkeep job's: its number, its round and a serial number.
+pub fn merged_file(folder: &str, time: Time, first: Seq, tag: &str) -> String {
+    format!("{MERGED}/{folder}/{}/{:020}-{tag}.parquet", date_folder(time), first.0)
+}
+
+/// Spark passes over what starts with an underscore.
+pub fn originals_of(merged: &str) -> String {
+    let (folder, name) = merged.rsplit_once('/').unwrap_or_default();
+    format!("{folder}/_{}.json", name.trim_end_matches(".parquet"))
+}
+
+/// The job and the round in the path of a file that upkeep wrote.
+pub fn parse_upkeep_file(path: &str) -> Option<(JobId, u64)> {
+    let tag = if path.starts_with(MERGED) {
+        path.rsplit('/').next()?.split_once('-')?.1
+    } else {
+        path.rsplit('/').nth(1)?
+    };
+    let [job, round, _] = Vec::from_iter(tag.splitn(3, '-'))[..] else { return None };
+    Some((job.parse().ok()?, round.parse().ok()?))
+}
+
+/// `folder` is the table's own, which never has a second dot.
+pub fn iceberg_folder(folder: &str, changes: bool) -> String {
+    let suffix = match changes {
+        true => CHANGES_SUFFIX,
+        false if folder.to_lowercase().ends_with(CHANGES_SUFFIX) => ".state",
+        false => "",
+    };
+    format!("iceberg/{}{suffix}", folder.replacen('.', "/", 1))
+}
+
+/// Holds the number of the manifest that the Iceberg table's oldest snapshot was made from.
+pub fn iceberg_pin(iceberg_folder: &str) -> String {
+    format!("{iceberg_folder}/metadata/walden-pin.text")
 }
 
 pub fn snapshot_id(job: JobId, serial: u64) -> String {

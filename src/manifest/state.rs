@@ -30,7 +30,13 @@ pub struct State {
     pub epochs: Vec<(Position, Position)>,
     /// The one job that may archive the stream.
     pub stream_job: Option<JobId>,
+    /// When the stream's job last wrote a manifest.
+    pub streamed: Time,
+    pub upkeep_job: Option<UpkeepJob>,
+    /// The newest manifest that any upkeep job rewrote something by.
+    pub last_upkeep: u64,
     pub abandoned: Vec<AbandonedJob>,
+    pub retired: Vec<Retired>,
     pub tables: Tables,
     pub files: BTreeMap<TableId, FileList>,
     pub sequences: BTreeMap<u32, Sequence>,
@@ -47,6 +53,8 @@ pub struct AbandonedJob {
     pub revoked: Time,
     /// Nothing that it wrote past this was committed.
     pub progress: Option<Progress>,
+    /// For upkeep: nothing that it wrote from this round on was committed.
+    pub round: Option<u64>,
 }
 
 /// A manifest that fits the state that it was checked against.
@@ -75,13 +83,21 @@ impl State {
             progress: None,
             epochs: Vec::new(),
             stream_job: None,
+            streamed: Time::default(),
+            upkeep_job: None,
+            last_upkeep: 0,
             abandoned: Vec::new(),
+            retired: Vec::new(),
             tables: Tables::new(),
             files: BTreeMap::new(),
             sequences: BTreeMap::new(),
             types: Vec::new(),
             requests: BTreeMap::new(),
         }
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.epochs.first().zip(self.start).is_some_and(|((first, _), start)| *first < start.position)
     }
 
     pub fn check(&self, manifest: Manifest) -> Result<Checked> {
@@ -106,8 +122,20 @@ impl State {
                 manifest.job.is_some() && manifest.job == self.stream_job,
                 "its job does not hold the stream",
             )?,
-            Action::Request => require(content.after == self.progress, "a request moves the stream")?,
+            Action::Tend => require(manifest.job == Some(manifest.number), "it tends for another job")?,
+            Action::Rewrite | Action::Rest => require(
+                manifest.job.is_some() && manifest.job == self.upkeep_job.map(|it| it.job),
+                "its job does not hold the upkeep",
+            )?,
+            Action::Request => {}
         }
+        let streams = matches!(manifest.action, Action::Claim | Action::Commit | Action::Release);
+        require(streams || content.after == self.progress, "it moves the stream without holding it")?;
+        let rewrites = manifest.action == Action::Rewrite;
+        require(
+            rewrites || (content.removed.is_empty() && content.upkeep.is_none()),
+            "it removes without holding the upkeep",
+        )?;
         let reach = |progress: Option<Progress>| {
             progress.map_or((Position::ORIGIN, 0), |at| (at.position, at.last_seq.0))
         };
@@ -121,7 +149,36 @@ impl State {
             table.merge(changes).ok_or("it refers to a schema version or a leaf that does not exist")?;
             tables.insert(table.id, table);
         }
-        let mut rows = 0;
+        let upkeep = content.upkeep.clone().unwrap_or_default();
+        for id in upkeep.rolled.iter().map(|(id, _)| id).chain(upkeep.dropped.iter().map(|(id, _)| id)) {
+            if !tables.contains_key(id) {
+                tables.insert(*id, self.tables.get(id).ok_or("a snapshot has no table")?.clone());
+            }
+        }
+        for (id, table) in &mut tables {
+            table
+                .snapshots
+                .retain(|snapshot| !upkeep.dropped.iter().any(|(of, name)| (of, name) == (id, &snapshot.id)));
+            let rolled = Vec::from_iter(
+                upkeep.rolled.iter().filter(|(of, _)| of == id).map(|(_, snapshot)| snapshot.clone()),
+            );
+            table.add_snapshots(&rolled).ok_or("a snapshot has no leaf or schema")?;
+        }
+        let removed_changes = || content.removed.iter().filter(|file| file.changes.is_some());
+        let mut rows = match upkeep.start {
+            None => -removed_changes().map(|file| file.rows as i64).sum::<i64>(),
+            Some(new) => {
+                require(
+                    reach(self.start).0 <= new.position && new.position <= end,
+                    "it starts the archive outside its range",
+                )?;
+                require(
+                    content.removed.iter().all(|file| file.last <= new.position),
+                    "it expires a file that is needed",
+                )?;
+                0
+            }
+        };
         for file in &content.added {
             let table = tables.get(&file.table).or(self.tables.get(&file.table));
             require(
@@ -132,7 +189,7 @@ impl State {
             if let Some(changes) = &file.changes {
                 let inside =
                     start < file.first && seq_before < changes.first_seq.0 && changes.last_seq.0 <= seq_after;
-                require(inside, "a file has changes outside its range")?;
+                require(inside || rewrites, "a file has changes outside its range")?;
                 rows += file.rows as i64;
             }
         }
@@ -148,15 +205,48 @@ impl State {
             Action::Claim => {
                 let (revoked, progress) = (manifest.created, self.progress);
                 let predecessor = self.stream_job.replace(manifest.number);
-                self.abandoned.extend(predecessor.map(|job| AbandonedJob { job, revoked, progress }));
+                self.abandoned.extend(predecessor.map(|job| AbandonedJob {
+                    job,
+                    revoked,
+                    progress,
+                    round: None,
+                }));
             }
             Action::Release => self.stream_job = None,
+            Action::Tend => {
+                let (revoked, progress) = (manifest.created, self.progress);
+                let predecessor =
+                    self.upkeep_job.replace(UpkeepJob { job: manifest.number, round: 0, active: revoked });
+                self.abandoned.extend(predecessor.map(|it| AbandonedJob {
+                    job: it.job,
+                    revoked,
+                    progress,
+                    round: Some(it.round),
+                }));
+            }
+            Action::Rewrite => {
+                self.upkeep_job = self.upkeep_job.map(|it| UpkeepJob {
+                    round: it.round + 1,
+                    active: manifest.created,
+                    ..it
+                });
+                self.last_upkeep = manifest.number;
+            }
+            Action::Rest => self.upkeep_job = None,
             Action::Commit | Action::Request => {}
         }
-        let content = manifest.content;
+        if matches!(manifest.action, Action::Claim | Action::Commit | Action::Release) {
+            self.streamed = manifest.created;
+        }
+        let (expires, content) = (manifest.content.expires(), manifest.content);
+        let upkeep = content.upkeep.unwrap_or_default();
+        self.retired.retain(|retired| !upkeep.purged.contains(&retired.manifest));
+        if content.removed.iter().any(|file| file.goes_when_removed(expires)) {
+            self.retired.push(Retired { manifest: manifest.number, time: manifest.created });
+        }
         self.source = content.source.or(self.source.take());
         self.capture = content.capture.or(self.capture.take());
-        (self.start, self.progress) = (self.start.or(content.after), content.after);
+        (self.start, self.progress) = (upkeep.start.or(self.start).or(content.after), content.after);
         if let Some(Progress { position, .. }) = content.after {
             let current = self.epochs.pop_if(|(first, _)| first.epoch == position.epoch);
             self.epochs.push((current.map_or(position, |(first, _)| first), position));

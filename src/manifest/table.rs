@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Facts;
+use super::{DataFile, Facts, paths};
 use crate::columns::built_in_type;
 use crate::model::{Column, ColumnId, Kind, Position, Schema, TableName, Time};
 
@@ -115,8 +115,7 @@ impl Hole {
     }
 }
 
-/// A leaf's whole content at one position. Its files are those of the leaf at that position
-/// that hold no changes.
+/// A leaf's whole content at one position. Its files are those in the folder of its id.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Snapshot {
     pub id: String,
@@ -128,6 +127,19 @@ pub struct Snapshot {
     /// What identifies a row of this leaf from here on. Empty if only the whole row does.
     pub key: Vec<ColumnId>,
     pub rows: u64,
+    /// If it was rolled forward: the position of the copy from the source that it goes back to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copied: Option<Position>,
+}
+
+impl Snapshot {
+    pub fn copied_at(&self) -> Position {
+        self.copied.unwrap_or(self.position)
+    }
+
+    pub fn has(&self, file: &DataFile) -> bool {
+        file.changes.is_none() && paths::parse_snapshot_file(&file.path).is_some_and(|(id, _)| id == self.id)
+    }
 }
 
 impl Leaf {
@@ -226,6 +238,19 @@ impl Table {
         self.breaks(leaf).find(|hole| hole.overlaps(from, to))
     }
 
+    /// The oldest snapshot that a leaf can be replayed from up to the archive's end.
+    pub fn usable_snapshot(&self, leaf: LeafId) -> Option<&Snapshot> {
+        self.snapshots_of(leaf)
+            .find(|snapshot| self.break_between(leaf, snapshot.position, Position::END).is_none())
+    }
+
+    /// From where on all its present leaves can be replayed. None if one cannot be, or it has none.
+    pub fn replayable_from(&self) -> Option<Position> {
+        let firsts: Option<Vec<_>> =
+            self.live_leaves().map(|leaf| Some(self.usable_snapshot(leaf.id)?.position)).collect();
+        firsts?.into_iter().max()
+    }
+
     /// What a manifest must say to bring `recorded` up to this.
     pub fn changes_since(&self, recorded: Option<&Table>) -> Option<Table> {
         fn differing<T: PartialEq + Clone>(now: &[T], then: &[T]) -> Vec<T> {
@@ -261,8 +286,14 @@ impl Table {
         upsert(&mut self.schemas, &changes.schemas, |schema| schema.version)?;
         upsert(&mut self.leaves, &changes.leaves, |leaf| leaf.id.0)?;
         upsert(&mut self.holes, &changes.holes, |hole| hole.id)?;
-        self.snapshots.extend_from_slice(&changes.snapshots);
-        changes.snapshots.iter().all(|snapshot| self.has(snapshot.leaf, snapshot.schema)).then_some(())
+        self.add_snapshots(&changes.snapshots)
+    }
+
+    /// They are kept in order of position, and at one position the newest copy is the last.
+    pub(super) fn add_snapshots(&mut self, new: &[Snapshot]) -> Option<()> {
+        self.snapshots.extend_from_slice(new);
+        self.snapshots.sort_by_key(|snapshot| (snapshot.position, snapshot.copied_at()));
+        new.iter().all(|snapshot| self.has(snapshot.leaf, snapshot.schema)).then_some(())
     }
 
     pub(super) fn has(&self, leaf: LeafId, schema: u32) -> bool {

@@ -34,7 +34,8 @@ mod schema;
 mod time;
 
 pub use name::{
-    ColumnPattern, NameMap, TableName, TablePattern, duckdb_path, nearest, quote_identifier, quote_literal,
+    CHANGES_SUFFIX, ColumnPattern, NameMap, TableName, TablePattern, duckdb_path, nearest, quote_identifier,
+    quote_literal,
 };
 pub use point::Point;
 pub use position::{Lsn, Position, Seq};

@@ -17,6 +17,7 @@ mod stream;
 mod target;
 mod tls;
 pub mod types;
+pub mod vitals;
 mod wire;
 
 pub use copy::{CopyColumn, CopyJob, CopyOutcome, CopySession, ExportedSnapshot};

@@ -26,36 +26,55 @@ fn require_safe_version(version: u32) -> Result<()> {
 
 /// Refuses a server that cannot be archived rightly and harmlessly.
 pub fn require_fit(sql: &Sql) -> Result<()> {
-    require_safe_version(sql.version)?;
+    faults(sql)?.into_iter().next().map_or(Ok(()), |(_, error)| Err(error))
+}
+
+/// Each with the name of its check.
+pub fn faults(sql: &Sql) -> Result<Vec<(&'static str, Error)>> {
     let query = "select current_setting('wal_level'), current_user::text, rolsuper or rolreplication
-                        or exists (select from pg_roles where rolname = 'rds_replication' and pg_has_role(oid, 'member'))
+                        or exists (select from pg_roles where rolname = 'rds_replication' and pg_has_role(oid, 'member')),
+                        current_setting('hot_standby_feedback')::bool
                  from pg_roles where rolname = current_user";
     let row = sql.row(query, &[])?;
-    let (wal_level, user): (&str, &str) = (row.try_get(0)?, row.try_get(1)?);
-    if wal_level != "logical" {
-        return Err(Error::settings(format_args!(
-            "the source has wal_level = {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart it \
-             (on RDS set rds.logical_replication = 1)"
-        )));
-    }
-    if !row.try_get::<_, bool>(2)? {
-        let user = quote_identifier(user);
-        return Err(Error::settings(format_args!(
-            "role {user} may not replicate; run ALTER ROLE {user} REPLICATION"
-        )));
-    }
-    let keeps_catalog = || {
-        Ok::<_, Error>(
-            sql.row("select current_setting('hot_standby_feedback')::bool", &[])?.try_get::<_, bool>(0)?,
-        )
-    };
-    if sql.is_standby && (sql.major_version() < 16 || !keeps_catalog()?) {
-        return Err(Error::settings(
-            "the source is a standby, which can be archived only on PostgreSQL 16 or later and with hot_standby_feedback = on; \
-             turn that on, or use the primary",
-        ));
-    }
-    require_not_synchronous(sql)
+    let (wal_level, user): (&str, _) = (row.try_get(0)?, quote_identifier(row.try_get(1)?));
+    let (may_replicate, keeps_catalog): (bool, bool) = (row.try_get(2)?, row.try_get(3)?);
+    let level = format!(
+        "the source has wal_level = {wal_level}; run ALTER SYSTEM SET wal_level = logical and restart it \
+         (on RDS set rds.logical_replication = 1)"
+    );
+    let standby = "the source is a standby, which can be archived only on PostgreSQL 16 or later and with \
+                   hot_standby_feedback = on; turn that on, or use the primary";
+    let faults = [
+        ("version", require_safe_version(sql.version).err()),
+        ("wal_level", (wal_level != "logical").then(|| Error::settings(level))),
+        (
+            "privileges",
+            (!may_replicate).then(|| {
+                Error::settings(format_args!(
+                    "role {user} may not replicate; run ALTER ROLE {user} REPLICATION"
+                ))
+            }),
+        ),
+        (
+            "standby",
+            (sql.is_standby && (sql.major_version() < 16 || !keeps_catalog))
+                .then(|| Error::settings(standby)),
+        ),
+        ("synchronous_standby", require_not_synchronous(sql).err()),
+    ];
+    Ok(faults.into_iter().filter_map(|(check, fault)| Some((check, fault?))).collect())
+}
+
+/// Without the right to replicate or to read the control file, only the database can be compared.
+pub fn may_be(sql: &Sql, recorded: &SourceIdentity) -> Result<bool> {
+    let database: u32 =
+        sql.row("select oid from pg_database where datname = current_database()", &[])?.try_get(0)?;
+    let system = sql
+        .row("select system_identifier from pg_control_system()", &[])
+        .ok()
+        .and_then(|row| row.try_get::<_, i64>(0).ok());
+    Ok(database == recorded.database_oid
+        && system.is_none_or(|id| (id as u64).to_string() == recorded.system_id))
 }
 
 /// A synchronous standby's flush is waited for by every commit, and ours takes a whole interval.

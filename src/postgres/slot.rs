@@ -96,10 +96,14 @@ pub(super) fn temporary_name(wire: &Wire, purpose: &str) -> String {
     format!("walden_{purpose}_{}", wire.pid.unsigned_abs())
 }
 
+pub(super) fn lock_key(slot: &str) -> i64 {
+    xxhash_rust::xxh3::xxh3_64(format!("walden {slot}").as_bytes()) as i64
+}
+
 impl Wire {
     /// Takes the lock that makes this connection the one walden of a slot, for as long as it lasts.
     pub fn try_lock_slot(&mut self, name: &str) -> Result<bool> {
-        let key = xxhash_rust::xxh3::xxh3_64(format!("walden {name}").as_bytes()) as i64;
+        let key = lock_key(name);
         Ok(value::<char>(&self.query(&format!("select pg_try_advisory_lock({key})"))?, 0)? == 't')
     }
 

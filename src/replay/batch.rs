@@ -6,12 +6,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::difference::{Effect, read_difference};
-use super::plan::{self, LeafPlan};
+use super::plan::{self, Bases, LeafPlan};
 use super::{Chosen, Moment, RowSink, read_state};
 use crate::archive::Archive;
 use crate::columns::Rows;
 use crate::error::Result;
-use crate::manifest::{DataFile, Leaf, LeafId, Snapshot, TableId};
+use crate::manifest::{DataFile, LeafId, TableId};
 use crate::model::{Column, ColumnId, Position};
 
 /// What a copy of a table holds.
@@ -59,7 +59,8 @@ struct Outline<'a> {
     before: Option<Reached>,
     /// The leaves that go on from `before`, each with its changes if those alone are enough.
     continued: HashMap<LeafId, Option<LeafPlan<'a>>>,
-    leaves: Vec<LeafId>,
+    /// Those that go on have a snapshot from no later than `before`.
+    bases: Bases<'a>,
 }
 
 /// The batch for each table, from what its copy has reached, or why its state at `to` is unknown.
@@ -74,13 +75,13 @@ pub fn plan<'a>(
     let ids: Vec<_> = behind().map(|(chosen, _)| chosen.table.id).collect();
     let recent = plan::files_by_leaf(archive, &ids, oldest..=to.position)?;
     let outline = |(chosen, before): &(Chosen<'a>, Option<&Reached>)| {
-        Ok(Outline::new(*chosen, &plan::bases(archive, chosen, to)?, *before, to.position, &recent))
+        Ok(Outline::new(*chosen, plan::bases(archive, chosen, to)?, *before, to.position, &recent))
     };
     let outlines: Vec<Result<_>> = tables.iter().map(outline).collect();
 
-    let from_snapshots: Vec<_> =
-        outlines.iter().flatten().filter(|it| it.needs_snapshots()).map(|it| it.chosen).collect();
-    let mut states = plan::state(archive, &from_snapshots, to)?.into_iter();
+    let needy = outlines.iter().flatten().filter(|it| it.needs_snapshots());
+    let (chosen, bases): (Vec<_>, Vec<_>) = needy.map(|it| (it.chosen, Ok(it.bases.clone()))).unzip();
+    let mut states = plan::with_files(archive, &chosen, bases, to)?.into_iter();
     let mut complete = |outline: Outline<'a>| {
         let state =
             if outline.needs_snapshots() { states.next().expect("one for each")? } else { Vec::new() };
@@ -99,7 +100,7 @@ pub fn default_in<'a>(chosen: &Chosen<'a>, before: &Reached, column: &Column) ->
 impl<'a> Outline<'a> {
     fn new(
         chosen: Chosen<'a>,
-        bases: &[(&'a Leaf, &'a Snapshot)],
+        mut bases: Bases<'a>,
         before: Option<&Reached>,
         to: Position,
         recent: &HashMap<(TableId, LeafId), Vec<DataFile>>,
@@ -118,13 +119,13 @@ impl<'a> Outline<'a> {
             before.key == reached.key && added.all(|column| default_in(&chosen, before, column).is_some())
         });
         let mut continued = HashMap::new();
-        for (leaf, snapshot) in bases {
-            // A later snapshot heals a hole, or mends what the stream did not show.
-            let Some(before) =
-                before.filter(|it| it.leaves.contains(&leaf.id) && snapshot.position <= it.position)
-            else {
-                continue;
-            };
+        for (leaf, snapshot) in &mut bases {
+            // A later copy from the source heals a hole, or mends what the stream did not show.
+            let before =
+                before.filter(|it| it.leaves.contains(&leaf.id) && snapshot.copied_at() <= it.position);
+            let earlier = before
+                .and_then(|before| table.snapshots_of(leaf.id).rfind(|it| it.position <= before.position));
+            let Some((before, earlier)) = before.zip(earlier) else { continue };
             let files = recent
                 .get(&(table.id, leaf.id))
                 .filter(|_| before.position < to)
@@ -136,16 +137,17 @@ impl<'a> Outline<'a> {
             let needs_earlier_rows = ranges()
                 .any(|it| it.unchanged || (snapshot.key != reached.key && it.updates + it.deletes > 0));
             if !ranges().any(|range| range.truncates) {
+                *snapshot = earlier;
                 continued.insert(leaf.id, (!needs_earlier_rows).then_some(changes));
             }
         }
         let goes_on =
             |before: &&Reached| !continued.is_empty() || (before.leaves.is_empty() && leaves.is_empty());
-        Outline { chosen, reached, before: before.filter(goes_on).cloned(), continued, leaves }
+        Outline { chosen, reached, before: before.filter(goes_on).cloned(), continued, bases }
     }
 
     fn needs_snapshots(&self) -> bool {
-        self.leaves.iter().any(|leaf| self.continued.get(leaf).is_none_or(Option::is_none))
+        self.bases.iter().any(|(leaf, _)| self.continued.get(&leaf.id).is_none_or(Option::is_none))
     }
 
     /// `state` has the plan of every leaf, if [`Outline::needs_snapshots`].

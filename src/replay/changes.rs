@@ -49,25 +49,20 @@ pub struct ChangeBatch<'a> {
 
 impl<'a> Changes<'a> {
     pub fn plan(archive: &'a Archive, request: &ChangeRequest) -> Result<Self> {
-        let end = archive.extent()?.1;
+        let (start, end) = archive.extent()?;
         let verified = request.selection.latest(archive)?;
         let latest = if request.allow_holes { end.position } else { verified };
         let to = Moment::resolve(archive, request.to, latest)?;
         let from = Moment::resolve_start(
             archive,
-            request.from.unwrap_or(Point::Seq(Seq(0))),
+            request.from.unwrap_or(Point::Seq(start.last_seq)),
             to,
             request.allow_holes,
         )?;
         let (after, through) = (from.seq(archive)?, to.seq(archive)?);
         let tables = request.selection.changes_through(archive, to)?;
         if !request.allow_holes {
-            require_no_holes(
-                &tables,
-                (request.from.map_or(Position::ORIGIN, |_| from.position), request.from.is_none()),
-                to.latest_possible,
-                verified,
-            )?;
+            require_no_holes(&tables, (from.position, request.from.is_none()), to.latest_possible, verified)?;
         }
         let ids: Vec<_> = tables.iter().map(|chosen| chosen.table.id).collect();
         let files = archive.files(&ids, from.position..=to.position)?;
@@ -128,6 +123,12 @@ impl<'a> Changes<'a> {
         holes.filter(|hole| {
             hole.to.is_none() && hole.awaits_xid.is_none() && hole.from < self.to.latest_possible
         })
+    }
+
+    /// The same range, by the files under `changes/` alone.
+    pub fn unmerged(self) -> Result<Self> {
+        let files = self.archive.originals(self.files)?;
+        Ok(Changes::new(self.archive, (self.from, self.after), (self.to, self.through), self.tables, files))
     }
 
     /// The same range, of one of the tables.

@@ -47,14 +47,21 @@ impl<'a> History<'a> {
         if !allow_holes || first_snapshot.is_none() {
             plan::bases(archive, chosen, to)?;
         }
-        let start = from.map(|from| from.position).or(first_snapshot).unwrap_or(to.position);
+        let archive_start = archive.extent()?.0.position;
+        let start =
+            from.map(|from| from.position).or(first_snapshot).unwrap_or(to.position).max(archive_start);
         if !allow_holes {
             require_unbroken(archive, chosen, start, to.latest_possible)?;
         }
         let verified = archive.extent()?.1.verified;
         let leaves = table.leaves.iter().filter(|leaf| leaf.exists_within(start, to.position));
         let stretches = |leaf: &'a Leaf| {
-            unbroken_stretches(table, leaf, start, to.position.min(leaf.verified.unwrap_or(verified)))
+            unbroken_stretches(
+                table,
+                leaf,
+                (archive_start, start),
+                to.position.min(leaf.verified.unwrap_or(verified)),
+            )
         };
         let stretches: Vec<_> = leaves.flat_map(stretches).collect();
         let oldest = stretches.iter().map(|(snapshot, _)| snapshot.position).min().unwrap_or(start);
@@ -171,7 +178,7 @@ fn require_unbroken(archive: &Archive, chosen: &Chosen, start: Position, end: Po
 fn unbroken_stretches<'a>(
     table: &'a Table,
     leaf: &Leaf,
-    start: Position,
+    (archive_start, start): (Position, Position),
     to: Position,
 ) -> Vec<(&'a Snapshot, Position)> {
     let mut stretches: Vec<(&Snapshot, Position)> = Vec::new();
@@ -181,7 +188,9 @@ fn unbroken_stretches<'a>(
         .iter()
         .filter(|hole| hole.leaf == Some(leaf.id) && leaf.until.is_some_and(|until| hole.to == Some(until)));
     let to = last_known.map(|hole| hole.from).chain(leaf.until).fold(to, Ord::min);
-    for snapshot in table.snapshots_of(leaf.id).filter(|snapshot| snapshot.position <= to) {
+    // A rolled snapshot has lost the times at which its rows began, so it serves only where nothing earlier is left.
+    let serves = |it: &&Snapshot| it.position <= to && (it.copied.is_none() || it.position <= archive_start);
+    for snapshot in table.snapshots_of(leaf.id).filter(serves) {
         let breaks = table.breaks(leaf.id).filter(|hole| hole.overlaps(snapshot.position, to));
         let end = breaks.map(|hole| hole.from).fold(to, Ord::min);
         match stretches.last_mut() {

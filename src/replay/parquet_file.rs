@@ -102,6 +102,11 @@ impl ParquetFile {
         Ok(batches.map(move |batch| project(&batch?, Side::New, columns, None)))
     }
 
+    /// Every row, with every column.
+    pub fn whole(&self) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        self.batches(Wanted { all: true, ..Wanted::default() })
+    }
+
     pub fn integers(&self, name: &str) -> Result<Vec<i64>> {
         let batches = self.batches(Wanted { fields: vec![name], ..Wanted::default() })?;
         Ok(batches.map(|batch| Ok(integers(&batch?, name)?.to_vec())).collect::<Result<Vec<_>>>()?.concat())

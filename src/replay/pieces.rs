@@ -7,10 +7,7 @@ use super::plan::LeafPlan;
 use crate::archive::{Archive, Content};
 use crate::error::Result;
 use crate::manifest::DataFile;
-use crate::runtime::cores;
-
-/// What a thread needs to decode and encode, with its share of all else.
-const MEMORY_FOR_A_THREAD: usize = 64 << 20;
+use crate::runtime::threads_within;
 
 pub(super) struct Pieces<'a> {
     archive: &'a Archive,
@@ -42,7 +39,7 @@ impl<'a> Pieces<'a> {
                 piece.downloaded = Some(content?.move_to(&downloads)?);
             }
         }
-        Ok(Pieces { archive, all, threads: (memory / MEMORY_FOR_A_THREAD).clamp(1, cores()) })
+        Ok(Pieces { archive, all, threads: threads_within(memory) })
     }
 
     pub fn rows(&self) -> u64 {

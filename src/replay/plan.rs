@@ -1,6 +1,6 @@
 //! Read plans: which files give a table's state at a point, or why none can.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use arrow_array::cast::AsArray;
@@ -41,7 +41,7 @@ impl<'a> LeafPlan<'a> {
         let needed = files.iter().filter(|file| {
             let in_range = match file.changes {
                 Some(_) => from < file.last && file.first <= to,
-                None => snapshot.is_some_and(|snapshot| snapshot.position == file.first),
+                None => snapshot.is_some_and(|snapshot| snapshot.has(file)),
             };
             (file.table, file.leaf) == (table.id, leaf.id) && in_range
         });
@@ -103,7 +103,39 @@ pub fn state<'a>(
     chosen: &[Chosen<'a>],
     moment: Moment,
 ) -> Result<Vec<Result<Vec<LeafPlan<'a>>>>> {
-    let bases: Vec<_> = chosen.iter().map(|chosen| bases(archive, chosen, moment)).collect();
+    with_files(archive, chosen, chosen.iter().map(|chosen| bases(archive, chosen, moment)).collect(), moment)
+}
+
+/// The plan for each of some leaves of one table, or none at all if the table is yet to come.
+pub fn leaves<'a>(
+    archive: &Archive,
+    table: &'a Table,
+    leaves: impl Iterator<Item = &'a Leaf>,
+    moment: Moment,
+) -> Result<Vec<Result<LeafPlan<'a>>>> {
+    let Some(schema) = table.schema_at(moment.position) else { return Ok(Vec::new()) };
+    let chosen = Chosen { table, schema, named: false };
+    let base = |leaf: &'a Leaf| {
+        let found = bases_of(archive, &chosen, [leaf].into_iter(), moment)?;
+        if found.is_empty() {
+            Err(Error::needs_person(format_args!("{} has no snapshot", leaf.name)))
+        } else {
+            Ok(found)
+        }
+    };
+    let bases = Vec::from_iter(leaves.map(base));
+    let plans = with_files(archive, &vec![chosen; bases.len()], bases, moment)?;
+    Ok(plans.into_iter().map(|plans| Ok(plans?.remove(0))).collect())
+}
+
+pub(super) type Bases<'a> = Vec<(&'a Leaf, &'a Snapshot)>;
+
+pub(super) fn with_files<'a>(
+    archive: &Archive,
+    chosen: &[Chosen<'a>],
+    bases: Vec<Result<Bases<'a>>>,
+    moment: Moment,
+) -> Result<Vec<Result<Vec<LeafPlan<'a>>>>> {
     let oldest = bases
         .iter()
         .flatten()
@@ -111,7 +143,8 @@ pub fn state<'a>(
         .map(|(_, snapshot)| snapshot.position)
         .min()
         .unwrap_or(moment.position);
-    let ids: Vec<_> = chosen.iter().map(|chosen| chosen.table.id).collect();
+    let known = chosen.iter().zip(&bases).filter(|(_, bases)| bases.is_ok());
+    let ids = Vec::from_iter(BTreeSet::from_iter(known.map(|(chosen, _)| chosen.table.id)));
     let files = files_by_leaf(archive, &ids, oldest..=moment.position)?;
     let plan = |chosen: &Chosen<'a>, (leaf, snapshot): (&'a Leaf, &'a Snapshot)| {
         let files = files.get(&(chosen.table.id, leaf.id)).map_or(&[][..], Vec::as_slice);
@@ -158,11 +191,16 @@ pub(super) fn is_empty_until_its_snapshot(
 }
 
 /// Each leaf at `moment`, with the newest snapshot that it can be replayed from.
-pub(super) fn bases<'a>(
+pub(super) fn bases<'a>(archive: &Archive, chosen: &Chosen<'a>, moment: Moment) -> Result<Bases<'a>> {
+    bases_of(archive, chosen, chosen.table.leaves.iter(), moment)
+}
+
+fn bases_of<'a>(
     archive: &Archive,
     chosen: &Chosen<'a>,
+    leaves: impl Iterator<Item = &'a Leaf>,
     moment: Moment,
-) -> Result<Vec<(&'a Leaf, &'a Snapshot)>> {
+) -> Result<Bases<'a>> {
     let (table, (first, last)) = (chosen.table, (moment.position, moment.latest_possible));
     let unknown = |reason: String, leaf: Option<&Leaf>| {
         let later = |leaf: &Leaf| {
@@ -212,12 +250,7 @@ pub(super) fn bases<'a>(
             None => Ok(Some((leaf, snapshot))),
         }
     };
-    table
-        .leaves
-        .iter()
-        .filter(|leaf| leaf.exists_within(first, last))
-        .filter_map(|leaf| base(leaf).transpose())
-        .collect()
+    leaves.filter(|leaf| leaf.exists_within(first, last)).filter_map(|leaf| base(leaf).transpose()).collect()
 }
 
 /// What to tell the user if a table's name or columns may already have been others at `moment`.

@@ -44,8 +44,10 @@ impl Moment {
     pub fn resolve(archive: &Archive, point: Point, latest: Position) -> Result<Moment> {
         let (start, end) = archive.extent()?;
         let outside = |side: &str, first: &dyn fmt::Display, last: &dyn fmt::Display| {
+            let has_expired = side.starts_with("before") && archive.state().has_expired();
+            let cause = if has_expired { "; earlier history has expired" } else { "" };
             Error::settings(format_args!(
-                "{point} is {side} the archive, which reaches from {first} to {last}"
+                "{point} is {side} the archive, which reaches from {first} to {last}{cause}"
             ))
         };
         let position = match point {
@@ -69,8 +71,9 @@ impl Moment {
                 };
                 first.at(lsn)
             }
-            Point::Seq(seq) if seq > end.last_seq => {
-                return Err(outside("past the end of", &"seq:0", &Point::Seq(end.last_seq)));
+            Point::Seq(seq) if !(start.last_seq..=end.last_seq).contains(&seq) => {
+                let side = if seq > end.last_seq { "past the end of" } else { "before the start of" };
+                return Err(outside(side, &Point::Seq(start.last_seq), &Point::Seq(end.last_seq)));
             }
             Point::Seq(seq) if seq == start.last_seq => return Ok(Moment::at_end_of(start)),
             Point::Seq(seq) => return of_change(archive, seq),
@@ -79,7 +82,9 @@ impl Moment {
                 return match time {
                     _ if time < start.complete_through => Err(outside("before the start of")),
                     _ if time > end.complete_through => Err(outside("past the end of")),
-                    _ => before_time(archive, time),
+                    _ => Some(before_time(archive, time)?)
+                        .filter(|it| it.position >= start.position)
+                        .ok_or_else(|| outside("before the start of")),
                 };
             }
         };
@@ -89,6 +94,7 @@ impl Moment {
             }
             _ if position > end.position => Err(outside("past the end of", &start.position, &end.position)),
             _ if position == end.position => Ok(Moment::at_end_of(end)),
+            _ if position == start.position => Ok(Moment::at_end_of(start)),
             _ => Ok(Moment::at(position)),
         }
     }
@@ -178,7 +184,9 @@ fn before_time(archive: &Archive, time: Time) -> Result<Moment> {
     }
     let (seq, position) = last_change_through(archive, &manifest, latest_possible)?;
     let snapshots = archive.state().tables.values().flat_map(|table| &table.snapshots);
-    let earlier = snapshots.filter(|snapshot| snapshot.time <= time && snapshot.position <= latest_possible);
+    let earlier = snapshots.filter(|snapshot| {
+        snapshot.copied.is_none() && snapshot.time <= time && snapshot.position <= latest_possible
+    });
     Ok(Moment {
         position: earlier.map(|snapshot| snapshot.position).fold(position, Ord::max),
         latest_possible,

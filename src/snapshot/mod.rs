@@ -63,6 +63,7 @@ impl LeafCopy {
                 schema: schema.version,
                 key,
                 rows: 0,
+                copied: None,
             },
             job: CopyJob {
                 oid: leaf.oid,

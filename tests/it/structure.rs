@@ -7,7 +7,7 @@ use crate::harness::files_under;
 /// From the top. Modules in one layer do not import each other.
 const LAYERS: &[&[&str]] = &[
     &["cli"],
-    &["capture", "lake", "load", "maintain"],
+    &["capture", "health", "lake", "load", "maintain"],
     &["replay", "snapshot"],
     &["encode", "postgres"],
     &["archive"],

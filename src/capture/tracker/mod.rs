@@ -152,11 +152,12 @@ impl Tracker {
             if publish::apply_what_is_free(&self.sql, &self.reading, &self.capture, &plan) {
                 self.read_catalog()?;
             }
-            for reason in plan.refused.into_iter().chain(plan.passed_over) {
-                if self.reported.insert(reason.clone()) {
-                    warn!("left out: {reason}");
-                }
-            }
+            let left_out = [plan.refused, plan.passed_over].concat();
+            left_out
+                .iter()
+                .filter(|reason| self.reported.insert((*reason).clone()))
+                .for_each(|reason| warn!("left out: {reason}"));
+            self.capture.left_out = left_out;
         }
         self.observe(position, false);
         Ok(())

@@ -32,12 +32,15 @@ pub(super) fn prepare(round: &Round, table: &IcebergTable, chosen: &Chosen) -> R
         unreserved(&fields::changes(&columns, &Vec::from_iter(0..columns.len()), chosen.table.partitioned));
     let holes = chosen.table.holes.iter().filter(|hole| hole.kind == HoleKind::Changes);
     let holes = Vec::from_iter(holes.map(|hole| hole.describe())).join("; ");
-    let same_shape = table.has_fields(&fields)
+    let holds_spent_files = table.metadata.as_ref().is_some_and(|it| it.holds_spent_files(round.time));
+    let is_settled = !holds_spent_files
+        && table.has_fields(&fields)
         && table.metadata.as_ref().and_then(|it| it.properties.get(HOLES)) == Some(&holes);
     let list = archive.state().files.get(&id);
-    let listing =
-        hash(list.map(|list| (list.segments.last().map(|segment| &segment.path), list.recent.entries())));
-    if same_shape && table.ledger.listing == listing {
+    let listing = hash(list.map(|list| {
+        (Vec::from_iter(list.segments.iter().map(|segment| &segment.path)), list.recent.entries())
+    }));
+    if is_settled && table.ledger.listing == listing {
         return Ok(None);
     }
     let mut days: BTreeMap<i32, Vec<DataFile>> = BTreeMap::new();
@@ -50,7 +53,7 @@ pub(super) fn prepare(round: &Round, table: &IcebergTable, chosen: &Chosen) -> R
         .iter()
         .map(|(day, files)| (*day, hash(Vec::from_iter(files.iter().map(|it| &it.path)))))
         .collect();
-    if same_shape && table.ledger.days == hashes {
+    if is_settled && table.ledger.days == hashes {
         return Ok(None);
     }
 

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use crate::columns::fields;
 use crate::model::{Time, unique_field_name};
 
-/// Snapshots are kept for a week, or beyond the newest few hundred, for an hour.
+/// Snapshots are kept for a week, or beyond the newest few hundred, for an hour. So are all those
+/// of changes, which can be read as of any time anyway, and whose files upkeep waits to delete.
 const KEPT_MILLISECONDS: i64 = 7 * 24 * 3_600_000;
 const MOST_SNAPSHOTS: usize = 500;
 const GRACE_MILLISECONDS: i64 = 3_600_000;
@@ -114,6 +115,30 @@ impl Metadata {
         }
     }
 
+    /// How many of the oldest snapshots have expired. Each is in use until the next one's time.
+    fn expired_by(&self, now: i64) -> usize {
+        let most = if self.is_of_changes() { 1 } else { MOST_SNAPSHOTS };
+        let has_expired = |(at, next): &(usize, &Snapshot)| {
+            now - next.timestamp_ms
+                > if self.snapshots.len() - at > most { GRACE_MILLISECONDS } else { KEPT_MILLISECONDS }
+        };
+        self.snapshots.iter().skip(1).enumerate().take_while(has_expired).count()
+    }
+
+    pub fn last_update(&self) -> Time {
+        Time(self.last_updated_ms * 1000)
+    }
+
+    pub fn is_of_changes(&self) -> bool {
+        self.partition_fields()[0].is_object()
+    }
+
+    /// Whether a snapshot has expired that may have files which the next one lacks.
+    pub fn holds_spent_files(&self, time: Time) -> bool {
+        let successors = self.snapshots.iter().skip(1).take(self.expired_by(time.0 / 1000));
+        successors.into_iter().any(|next| next.summary["operation"] != "append")
+    }
+
     /// Makes `snapshot` current, at `time` or just after the one before, and drops those that have expired.
     pub fn push(&mut self, mut snapshot: Snapshot, time: Time) {
         let now = (time.0 / 1000).max(self.last_updated_ms + 1);
@@ -122,14 +147,7 @@ impl Metadata {
             (Some(snapshot.snapshot_id), snapshot.sequence_number);
         self.refs = json!({"main": {"snapshot-id": snapshot.snapshot_id, "type": "branch"}});
         self.snapshots.push(snapshot);
-        // A snapshot is in use until the next one's time.
-        let count = self.snapshots.len();
-        let has_expired = |(at, next): &(usize, &Snapshot)| {
-            now - next.timestamp_ms
-                > if count - at > MOST_SNAPSHOTS { GRACE_MILLISECONDS } else { KEPT_MILLISECONDS }
-        };
-        let expired = self.snapshots[1..].iter().enumerate().take_while(has_expired).count();
-        self.snapshots.drain(..expired);
+        self.snapshots.drain(..self.expired_by(now));
         let entry = |it: &Snapshot| json!({"snapshot-id": it.snapshot_id, "timestamp-ms": it.timestamp_ms});
         self.snapshot_log = self.snapshots.iter().map(entry).collect();
     }

@@ -14,10 +14,9 @@ use serde::Serialize;
 use table::{Commit, IcebergTable};
 use tracing::info;
 
-use super::CHANGES_SUFFIX;
 use crate::archive::Archive;
 use crate::error::Result;
-use crate::manifest::{Table, TableId};
+use crate::manifest::{Table, TableId, paths};
 use crate::model::{Position, Time};
 use crate::replay::{Chosen, Moment, Selection, batch};
 use crate::runtime::map_in_parallel;
@@ -57,13 +56,7 @@ struct Round<'a> {
 }
 
 fn folder(table: &Table, changes: bool) -> String {
-    // No table's own folder has a second dot.
-    let suffix = match changes {
-        true => CHANGES_SUFFIX,
-        false if table.folder.to_lowercase().ends_with(CHANGES_SUFFIX) => ".state",
-        false => "",
-    };
-    format!("iceberg/{}{suffix}", table.folder.replacen('.', "/", 1))
+    paths::iceberg_folder(&table.folder, changes)
 }
 
 impl Lake {

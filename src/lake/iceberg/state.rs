@@ -69,7 +69,9 @@ pub(super) fn prepare(
 ) -> Result<Option<Commit>> {
     let (archive, columns) = (round.archive, &chosen.schema.columns);
     let fields = unreserved(&fields::state(&named_as_now(columns)));
-    if batch.action != BatchAction::Replace && batch.most_rows() == 0 && table.has_fields(&fields) {
+    // Even an idle table moves on daily, or its position would expire and cost a rewrite.
+    let is_idle = batch.action != BatchAction::Replace && batch.most_rows() == 0 && table.has_fields(&fields);
+    if is_idle && table.metadata.as_ref().is_some_and(|it| it.last_update().day() == round.time.day()) {
         return Ok(None);
     }
     let removes = matches!(batch.action, BatchAction::Merge | BatchAction::Delta);

@@ -12,11 +12,12 @@ use super::metadata::{Metadata, Snapshot};
 use super::state::StateFile;
 use crate::archive::{Store, random_id};
 use crate::error::{Error, Result};
-use crate::manifest::to_json;
+use crate::manifest::{paths, to_json};
 use crate::model::{Position, Seq};
 use crate::replay::batch::Reached;
 use crate::runtime::block_on;
 
+const MANIFEST: &str = "walden.manifest";
 const LEDGER: &str = "walden.ledger";
 
 /// What walden needs of a version to write the next.
@@ -167,6 +168,7 @@ impl IcebergTable {
         let summary = [
             ("operation", if commit.only_appends { "append" } else { "overwrite" }.to_string()),
             ("walden.position", commit.point.0.to_string()),
+            (MANIFEST, round.archive.state().number.to_string()),
             ("walden.seq", commit.point.1.to_string()),
         ];
         let snapshot = Snapshot {
@@ -199,6 +201,11 @@ impl IcebergTable {
             .as_ref()
             .map_or("", |metadata| metadata.properties[LEDGER].trim_end_matches("ledger.json"));
         delete_files(store, own, |path| !path.starts_with(own) && !path.contains('#'))?;
+        let oldest =
+            self.metadata.as_ref().filter(|it| it.is_of_changes()).and_then(|it| it.snapshots.first());
+        if let Some(manifest) = oldest.and_then(|snapshot| snapshot.summary.get(MANIFEST)) {
+            block_on(store.put(&paths::iceberg_pin(&self.folder), manifest.clone().into()))?;
+        }
         // A slower writer's hint can land after a faster one's, so each looks for a later version afterwards.
         for version in self.version().. {
             block_on(store.put(&self.hint_path(), version.to_string().into()))?;

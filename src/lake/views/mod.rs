@@ -12,11 +12,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 pub use engine::Engine;
 use sources::Sources;
 
-use super::CHANGES_SUFFIX;
 use crate::archive::Archive;
 use crate::error::{Error, Result};
 use crate::manifest::TableId;
-use crate::model::{Column, Point, Position, TableName, named_as_now};
+use crate::model::{CHANGES_SUFFIX, Column, Point, Position, TableName, named_as_now};
 use crate::replay::{Changes, Chosen, Moment, Selection, plan};
 
 pub struct Request {

@@ -1,0 +1,99 @@
+//! The work that `run` does beside the stream. The stream never waits for it, even to end.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::upkeep::describe;
+use crate::archive::{Archive, Store};
+use crate::capture::Live;
+use crate::error::Result;
+use crate::lake::iceberg::Lake;
+use crate::maintain::{self, Chores};
+use crate::replay::Selection;
+
+const PAUSE_AFTER_A_FAILURE: Duration = Duration::from_secs(60);
+/// Upkeep comes after so many flushes, and at least this often.
+const FLUSHES_BETWEEN_UPKEEP: u32 = 60;
+const LONGEST_BETWEEN_UPKEEP: Duration = Duration::from_secs(3600);
+
+pub(super) struct Background {
+    pub store: Store,
+    pub chores: Chores,
+    pub iceberg: bool,
+    pub upkeep_failures: AtomicU64,
+    pub iceberg_failures: AtomicU64,
+}
+
+impl Background {
+    pub fn start(self: &Arc<Self>, live: &Arc<Live>, flush_interval: Duration) {
+        let pause = (FLUSHES_BETWEEN_UPKEEP * flush_interval).min(LONGEST_BETWEEN_UPKEEP);
+        self.repeat(
+            live,
+            "upkeep",
+            |it| &it.upkeep_failures,
+            move |it| {
+                std::thread::sleep(pause);
+                it.tend()
+            },
+        );
+        if self.iceberg {
+            self.repeat(
+                live,
+                "Iceberg",
+                |it| &it.iceberg_failures,
+                |it| it.lake().follow(&mut it.archive()?),
+            );
+        }
+    }
+
+    /// After a `run --once`.
+    pub fn run_once(&self, has_new_files: bool) -> Result<()> {
+        if has_new_files || self.chores.keep.is_some() {
+            self.tend()?;
+        }
+        if self.iceberg {
+            self.lake().update(&mut self.archive()?)?.waiting.iter().for_each(|reason| warn!("{reason}"));
+        }
+        Ok(())
+    }
+
+    fn repeat(
+        self: &Arc<Self>,
+        live: &Arc<Live>,
+        name: &'static str,
+        failures: fn(&Self) -> &AtomicU64,
+        job: impl Fn(&Self) -> Result<()> + Send + 'static,
+    ) {
+        let (this, live) = (self.clone(), live.clone());
+        std::thread::spawn(move || {
+            loop {
+                if !live.streaming.load(Relaxed) {
+                    std::thread::sleep(Duration::from_millis(100));
+                } else if let Err(error) = job(&this) {
+                    failures(&this).fetch_add(1, Relaxed);
+                    warn!(%error, "{name} failed, and the stream goes on; trying again in {PAUSE_AFTER_A_FAILURE:?}");
+                    std::thread::sleep(PAUSE_AFTER_A_FAILURE);
+                }
+            }
+        });
+    }
+
+    fn archive(&self) -> Result<Archive> {
+        Archive::open(self.store.clone())
+    }
+
+    fn lake(&self) -> Lake {
+        Lake::new(Selection::default(), self.chores.memory)
+    }
+
+    fn tend(&self) -> Result<()> {
+        if self.chores.compact.is_some() || self.chores.keep.is_some() {
+            let done = maintain::tend(&mut self.archive()?, &self.chores)?;
+            describe(&done).iter().chain(&done.notes).for_each(|line| info!("{line}"));
+        }
+        Ok(())
+    }
+}

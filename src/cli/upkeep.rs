@@ -1,0 +1,98 @@
+//! `walden compact` and `walden expire`
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use clap::Args;
+
+use super::options::{Common, Memory, Tables, period};
+use super::terminal::counted;
+use crate::error::Result;
+use crate::maintain::{self, Chores, Done};
+
+#[derive(Args)]
+pub(super) struct Grace {
+    /// How long a file outlives its removal from the log, for the readers that have begun
+    #[arg(long, value_name = "TIME", default_value = "6h", value_parser = period)]
+    grace: Duration,
+}
+
+impl Grace {
+    pub fn chores(&self, memory: usize) -> Chores {
+        Chores { compact: None, keep: None, grace: self.grace, routine: false, dry_run: false, memory }
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Compact {
+    #[command(flatten)]
+    common: Common,
+    #[command(flatten)]
+    tables: Tables,
+    #[command(flatten)]
+    grace: Grace,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+impl Compact {
+    pub fn execute(self) -> Result<()> {
+        tend(
+            &self.common,
+            &Chores { compact: Some(self.tables.selection()), ..self.grace.chores(self.memory.memory) },
+        )
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Expire {
+    #[command(flatten)]
+    common: Common,
+    /// Keep every point of this long replayable, and delete older history: 30d, 12h
+    #[arg(long, value_name = "TIME", value_parser = period)]
+    keep: Duration,
+    /// Say what would go, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    grace: Grace,
+    #[command(flatten)]
+    memory: Memory,
+}
+
+impl Expire {
+    pub fn execute(self) -> Result<()> {
+        tend(
+            &self.common,
+            &Chores { keep: Some(self.keep), dry_run: self.dry_run, ..self.grace.chores(self.memory.memory) },
+        )
+    }
+}
+
+fn tend(common: &Common, chores: &Chores) -> Result<()> {
+    let done = maintain::tend(&mut common.open()?, chores)?;
+    common.report(&done, || {
+        let lines = describe(&done);
+        let heading =
+            (chores.dry_run && !lines.is_empty()).then(|| "a dry run; nothing of this was done:".into());
+        let nothing = lines.is_empty().then(|| "nothing to do".into());
+        Vec::from_iter(heading.into_iter().chain(lines).chain(nothing).chain(done.notes.clone())).join("\n")
+    })
+}
+
+pub(super) fn describe(done: &Done) -> Vec<String> {
+    let lines = [
+        (
+            done.merged_files,
+            format!("merged {} into {}", counted(done.merged_files, "file"), done.merged_into),
+        ),
+        (done.rolled_snapshots, format!("rolled {} forward", counted(done.rolled_snapshots, "snapshot"))),
+        (
+            done.expired_files,
+            format!("expired {} ({})", counted(done.expired_files, "file"), ByteSize(done.expired_bytes)),
+        ),
+        (done.deleted_files, format!("deleted {}", counted(done.deleted_files, "file"))),
+    ];
+    let start = done.start.map(|(position, time)| format!("the archive starts at {position}, {time:.0}"));
+    lines.into_iter().filter(|(count, _)| *count > 0).map(|(_, line)| line).chain(start).collect()
+}

@@ -1,0 +1,9 @@
+//! Tells the operator first: findings, the state of an archive and its slot, and metrics.
+
+mod findings;
+mod metrics;
+mod status;
+
+pub use findings::{Finding, Severity};
+pub use metrics::{Counters, listen};
+pub use status::{Status, TableStatus, status};

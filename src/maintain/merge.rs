@@ -1,0 +1,166 @@
+//! Merges small files of changes. A merged file has the same columns and one commit date, so every
+//! reader takes it as it would the files that it stands for. Those stay under `changes/`.
+
+use arrow_select::coalesce::BatchCoalescer;
+
+use super::upkeep::{Chores, Done, plan_and_begin};
+use crate::archive::{Archive, Keeper};
+use crate::encode::{BATCH_BYTES, FileEncoder};
+use crate::error::Result;
+use crate::manifest::{ChangeRange, Content, DataFile, Merged, Segment, TableId, paths, to_json};
+use crate::model::Position;
+use crate::replay::ParquetFile;
+use crate::runtime::{block_on, map_in_parallel, threads_within};
+
+const LARGEST_FILE: u64 = 128 << 20;
+/// Bounds the list that goes with a merged file, and a manifest.
+const MOST_FILES_AT_ONCE: usize = 4096;
+/// In routine upkeep, a day that is not over is merged only where it has gathered this many files.
+const LEAST_FILES_OF_TODAY: usize = 16;
+
+pub(super) fn merge_small_files(
+    keeper: &mut Keeper,
+    tables: &[TableId],
+    chores: &Chores,
+    done: &mut Done,
+) -> Result<()> {
+    let threads = threads_within(chores.memory);
+    let largest = ((chores.memory / threads) as u64 / 2).min(LARGEST_FILE);
+    let mut waiting: Vec<Vec<DataFile>> = Vec::new();
+    for (at, table) in tables.iter().enumerate() {
+        waiting.extend(plan_and_begin(keeper, |archive| {
+            let today = chores.routine.then_some(archive.extent()?.1.complete_through.day());
+            Ok(groups(archive.files(&[*table], Position::ORIGIN..=Position::END)?, largest, today))
+        })?);
+        while let Some(due) = next_commit(&mut waiting, at + 1 == tables.len()) {
+            let added =
+                map_in_parallel(&due, threads, |group| merge(keeper, group, chores.memory / 8 / threads))?;
+            let removed = due.concat();
+            (done.merged_files, done.merged_into) =
+                (done.merged_files + removed.len() as u64, done.merged_into + added.len() as u64);
+            keeper.commit(Content { added, removed, ..Content::default() })?;
+        }
+    }
+    Ok(())
+}
+
+/// Enough groups for one manifest, or with `last` whatever is left.
+fn next_commit(waiting: &mut Vec<Vec<DataFile>>, last: bool) -> Option<Vec<Vec<DataFile>>> {
+    let mut files = 0;
+    let full = waiting.iter().position(|group| {
+        files += group.len();
+        files >= MOST_FILES_AT_ONCE
+    });
+    let count = full.map(|at| at + 1).or(last.then_some(waiting.len())).filter(|count| *count > 0)?;
+    Some(waiting.drain(..count).collect())
+}
+
+/// Runs of neighbours that are worth one file. Those of `today` wait until they are many, and are
+/// merged only once, since more will come.
+fn groups(files: Vec<DataFile>, largest: u64, today: Option<i64>) -> Vec<Vec<DataFile>> {
+    let kind = |file: &DataFile| {
+        file.changes.as_ref().map(|it| (file.leaf, file.schema, it.identity.clone(), it.min_time.day()))
+    };
+    let is_open = |file: &DataFile| {
+        today.is_some_and(|today| file.changes.as_ref().is_some_and(|it| it.min_time.day() >= today))
+    };
+    let stays = |file: &DataFile| file.decoded_size > largest / 2 || (file.merged.is_some() && is_open(file));
+    let (mut groups, mut size, mut may_join) = (Vec::<Vec<DataFile>>::new(), 0, false);
+    for file in files.into_iter().filter(|file| file.changes.is_some()) {
+        let fits = |group: &&mut Vec<DataFile>| {
+            may_join
+                && kind(&group[0]) == kind(&file)
+                && size + file.decoded_size <= largest
+                && group.len() < MOST_FILES_AT_ONCE
+        };
+        match groups.last_mut().filter(fits) {
+            _ if stays(&file) => may_join = false,
+            Some(group) => {
+                size += file.decoded_size;
+                group.push(file);
+            }
+            None => {
+                (size, may_join) = (file.decoded_size, true);
+                groups.push(vec![file]);
+            }
+        }
+    }
+    groups.retain(|group| group.len() >= if is_open(&group[0]) { LEAST_FILES_OF_TODAY } else { 2 });
+    groups
+}
+
+fn merge(keeper: &Keeper, group: &[DataFile], memory: usize) -> Result<DataFile> {
+    let archive: &Archive = keeper.archive();
+    let (mut encoder, mut gathered) = (FileEncoder::default(), None);
+    // A file's settings go by its first batch, and small batches are slow to encode.
+    let widest = group.iter().map(|file| file.decoded_size / file.rows.max(1)).max().unwrap_or_default();
+    let batch_rows = (BATCH_BYTES / widest.max(1) as usize).clamp(1, 8192);
+    for (file, content) in group.iter().zip(archive.fetch_ahead(group, memory)) {
+        for batch in ParquetFile::new(file, content?)?.whole()? {
+            let batch = batch?;
+            let gathered = gathered.get_or_insert_with(|| BatchCoalescer::new(batch.schema(), batch_rows));
+            gathered.push_batch(batch)?;
+            std::iter::from_fn(|| gathered.next_completed_batch())
+                .try_for_each(|batch| encoder.write(&batch))?;
+        }
+    }
+    if let Some(gathered) = &mut gathered {
+        gathered.finish_buffered_batch()?;
+        std::iter::from_fn(|| gathered.next_completed_batch()).try_for_each(|batch| encoder.write(&batch))?;
+    }
+
+    let range = group
+        .iter()
+        .filter_map(|file| file.changes.clone())
+        .reduce(ChangeRange::followed_by)
+        .expect("files of changes");
+    let path = paths::merged_file(
+        &archive.state().tables[&group[0].table].folder,
+        range.min_time,
+        range.first_seq,
+        &keeper.tag(),
+    );
+    let originals = Segment { added: archive.originals(group.to_vec())?, ..Segment::default() };
+    let bytes = originals.added.iter().map(|file| file.size).sum();
+    let merged = Merged { list: paths::originals_of(&path), files: originals.added.len() as u64, bytes };
+    block_on(archive.store().put(&merged.list, to_json(&originals).into()))?;
+    let (last, inexact) = (group[group.len() - 1].last, group.iter().map(|file| file.inexact).sum());
+    encoder.store(
+        archive.store(),
+        DataFile { path, last, inexact, changes: Some(range), merged: Some(merged), ..group[0].clone() },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manifest::LeafId;
+    use crate::model::{Seq, Time};
+
+    /// Each file is its day and its size.
+    fn lengths(files: &[(i64, u64)], today: Option<i64>) -> Vec<usize> {
+        let file = |&(day, decoded_size): &(i64, u64)| {
+            let changes = Some(ChangeRange::starting(Seq(1), Time(day * Time::MICROS_PER_DAY), Vec::new()));
+            DataFile {
+                decoded_size,
+                changes,
+                ..DataFile::empty(String::new(), (TableId(1), LeafId(0)), 0, Position::ORIGIN)
+            }
+        };
+        groups(files.iter().map(file).collect(), 100, today).iter().map(Vec::len).collect()
+    }
+
+    #[test]
+    fn only_small_neighbours_of_one_day_are_merged() {
+        assert_eq!(
+            lengths(&[(1, 9), (1, 9), (1, 51), (1, 9), (2, 40), (2, 40), (2, 40), (2, 9), (2, 9)], None),
+            [2, 2, 3]
+        );
+    }
+
+    #[test]
+    fn routine_upkeep_lets_todays_files_gather() {
+        assert_eq!(lengths(&[vec![(1, 1); 2], vec![(2, 1); 15]].concat(), Some(2)), [2]);
+        assert_eq!(lengths(&[(2, 1); 16], Some(2)), [16]);
+    }
+}

@@ -1,0 +1,72 @@
+//! Deletes the files that the log has let go of, once no reader should need them.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+
+use super::upkeep::{Chores, Done};
+use crate::archive::{Archive, Keeper};
+use crate::error::Result;
+use crate::manifest::{Content, Manifest, TableId, Upkeep, paths};
+use crate::model::Time;
+use crate::runtime::block_on;
+
+pub(super) fn purge(keeper: &mut Keeper, chores: &Chores, done: &mut Done) -> Result<()> {
+    let archive = keeper.archive();
+    let (mut purged, mut pins, mut held, mut waiting) = (Vec::new(), HashMap::new(), BTreeSet::new(), false);
+    for retired in &archive.state().retired {
+        if Time::now().since(retired.time) < chores.grace {
+            waiting = true;
+            continue;
+        }
+        let manifest = archive.manifest(retired.manifest)?;
+        if let Some(table) = pinning_table(archive, &manifest, &mut pins)? {
+            held.insert(paths::iceberg_folder(&archive.state().tables[&table].folder, true));
+            continue;
+        }
+        for paths in archive.deletable(&manifest)? {
+            done.deleted_files += paths.len() as u64;
+            archive.store().delete_all(paths)?;
+        }
+        purged.push(retired.manifest);
+    }
+    if waiting && !chores.routine {
+        done.notes.push(
+            "removed files stay for the readers that have begun; upkeep deletes them once --grace has passed"
+                .into(),
+        );
+    }
+    done.notes.extend(held.into_iter().map(|folder| {
+        format!("{folder} still lists removed files; they go after `walden iceberg` has let go of them")
+    }));
+    if !purged.is_empty() {
+        keeper.begin()?;
+        keeper
+            .commit(Content { upkeep: Some(Upkeep { purged, ..Upkeep::default() }), ..Content::default() })?;
+    }
+    keeper.archive().delete_old_checkpoints(chores.grace)
+}
+
+/// A table whose Iceberg table of changes has a snapshot from before the manifest.
+fn pinning_table(
+    archive: &Archive,
+    manifest: &Manifest,
+    pins: &mut HashMap<TableId, Option<u64>>,
+) -> Result<Option<TableId>> {
+    let expires = manifest.content.expires();
+    let deleted = manifest
+        .content
+        .removed
+        .iter()
+        .filter(|file| file.changes.is_some() && file.goes_when_removed(expires));
+    for table in BTreeSet::from_iter(deleted.map(|file| file.table)) {
+        if let Entry::Vacant(unread) = pins.entry(table) {
+            let folder = paths::iceberg_folder(&archive.state().tables[&table].folder, true);
+            let pin = block_on(archive.store().get(&paths::iceberg_pin(&folder)))?;
+            unread.insert(pin.map(|text| serde_json::from_slice(&text).unwrap_or(0)));
+        }
+        if pins[&table].is_some_and(|oldest| oldest < manifest.number) {
+            return Ok(Some(table));
+        }
+    }
+    Ok(None)
+}

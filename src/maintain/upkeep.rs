@@ -1,0 +1,83 @@
+//! One round of upkeep: what is asked for, in the order in which it is done.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::{expire, merge, purge, roll};
+use crate::archive::{Archive, Keeper};
+use crate::error::Result;
+use crate::model::{Position, Time};
+use crate::replay::{Moment, Selection};
+
+/// A job that has been silent for this long is taken for dead by those that yield to others.
+const PATIENCE_WITH_ANOTHER: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Chores {
+    /// The tables to compact, if any.
+    pub compact: Option<Selection>,
+    /// How much history to keep, if not all.
+    pub keep: Option<Duration>,
+    /// How long a file outlives its removal from the log.
+    pub grace: Duration,
+    /// Nobody asked for it just now: do only what pays well, and nothing beside another job.
+    pub routine: bool,
+    pub dry_run: bool,
+    pub memory: usize,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Done {
+    pub merged_files: u64,
+    pub merged_into: u64,
+    pub rolled_snapshots: u64,
+    /// Where the archive begins, if that moved.
+    pub start: Option<(Position, Time)>,
+    pub expired_files: u64,
+    pub expired_bytes: u64,
+    pub deleted_files: u64,
+    /// What could not be expired or deleted yet, and why.
+    pub notes: Vec<String>,
+}
+
+pub fn tend(archive: &mut Archive, chores: &Chores) -> Result<Done> {
+    archive.refresh()?;
+    let (mut done, other) = (Done::default(), archive.state().upkeep_job);
+    if archive.state().progress.is_none()
+        || (chores.routine && other.is_some_and(|job| Time::now().since(job.active) < PATIENCE_WITH_ANOTHER))
+    {
+        return Ok(done);
+    }
+    let mut keeper = Keeper::new(archive);
+    // That sweeps what it left.
+    if other.is_some() && !chores.dry_run {
+        keeper.begin()?;
+    }
+
+    if let Some(keep) = chores.keep {
+        expire::expire(&mut keeper, chores, keep, &mut done)?;
+    }
+    if let Some(selection) = &chores.compact {
+        let end = Moment::at(keeper.archive().extent()?.1.position);
+        let tables = Vec::from_iter(
+            selection.changes_through(keeper.archive(), end)?.iter().map(|chosen| chosen.table.id),
+        );
+        merge::merge_small_files(&mut keeper, &tables, chores, &mut done)?;
+        roll::roll_outweighed(&mut keeper, &tables, chores, &mut done)?;
+    }
+    if !chores.dry_run {
+        purge::purge(&mut keeper, chores, &mut done)?;
+    }
+
+    keeper.finish().map(|()| done)
+}
+
+/// Plans, and if there is anything to do, takes the job. The plan is made again if another job was at work until then.
+pub(super) fn plan_and_begin<T>(
+    keeper: &mut Keeper,
+    plan: impl Fn(&Archive) -> Result<Vec<T>>,
+) -> Result<Vec<T>> {
+    let planned = plan(keeper.archive())?;
+    if planned.is_empty() || keeper.begin()? { Ok(planned) } else { plan(keeper.archive()) }
+}
