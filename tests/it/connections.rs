@@ -175,14 +175,19 @@ fn a_pooler_is_named_as_the_cause() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let source = format!("postgres://app@{}/shop?sslmode=disable", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        let (mut client, refusal) =
-            (listener.accept().unwrap().0, b"SFATAL\0C08P01\0Munsupported startup parameter: options\0\0");
-        assert!(client.read(&mut [0; 1024]).unwrap() > 0);
-        client.write_all(&[b"E", &(refusal.len() as u32 + 4).to_be_bytes()[..], refusal].concat()).unwrap();
+        for mut client in listener.incoming().flatten() {
+            let refusal = b"SFATAL\0C08P01\0Munsupported startup parameter: options\0\0";
+            assert!(client.read(&mut [0; 1024]).unwrap() > 0);
+            client
+                .write_all(&[b"E", &(refusal.len() as u32 + 4).to_be_bytes()[..], refusal].concat())
+                .unwrap();
+        }
     });
-    Walden::without_settings().fails(
-        2,
-        &["run", "--source", &source, "--archive", "archive"],
-        &["pooler cannot replicate"],
-    );
+    for command in ["run", "doctor"] {
+        Walden::without_settings().fails(
+            2,
+            &[command, "--source", &source, "--archive", "archive"],
+            &["pooler cannot replicate"],
+        );
+    }
 }

@@ -95,11 +95,6 @@ impl Engine {
         self.either("list", "collect_list")
     }
 
-    /// Begins a common table expression that is to be read anew each time, for only the columns needed.
-    pub(super) fn inlined(self) -> &'static str {
-        self.either("AS NOT MATERIALIZED", "AS")
-    }
-
     /// Spark stops at 100 levels unless told otherwise.
     pub(super) fn unlimited(self) -> &'static str {
         self.either("AS", "MAX RECURSION LEVEL 100000 AS")

@@ -39,7 +39,7 @@ pub(super) fn query(sources: &Sources, plans: &[&LeafPlan], columns: &[Column]) 
 fn donations(sources: &Sources, plan: &LeafPlan, columns: &[Column]) -> Result<String> {
     let (engine, identity) = (sources.engine, Identity::of(sources.engine, plan, columns));
     let reading = Reading { table: plan.table, columns, old: &identity.columns, leaf: Some(plan.leaf) };
-    let (files, keys) = (sources.of_plan(plan, &reading, None)?, list(identity.keys("")));
+    let ([snapshot, changes], keys) = (sources.of_plan(plan, &reading, None)?, list(identity.keys("")));
     let key_changes =
         plan.files.iter().flat_map(|file| &file.changes).any(|range| range.key_changes && range.unchanged);
     let moved = format!("has_old AND NOT ({})", same(identity.on("o"), identity.on("c")));
@@ -69,7 +69,7 @@ donors AS (SELECT e.origin, h.* FROM (
     let values: String =
         names(columns, toastable(columns), "c").iter().map(|name| format!(", {name}")).collect();
     Ok(format!(
-        "WITH {}{files},\n{hops},\n{donors}
+        "WITH {}s AS {snapshot},\nc AS {changes},\n{hops},\n{donors}
 SELECT origin, field{values} FROM donors JOIN c ON c._seq = stop
 UNION ALL SELECT origin, field{values} FROM donors JOIN s ON {} WHERE stop IS NULL",
         if key_changes { "RECURSIVE " } else { "" },

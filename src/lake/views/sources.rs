@@ -100,8 +100,8 @@ pub(super) fn same(left: impl Iterator<Item = String>, right: impl Iterator<Item
 }
 
 impl Sources<'_> {
-    /// The common table expressions `s` and `c`: a plan's snapshot, and its changes after `_seq` `after`.
-    pub fn of_plan(&self, plan: &LeafPlan, reading: &Reading, after: Option<i64>) -> Result<String> {
+    /// Subqueries for a plan's snapshot, and its changes after `_seq` `after`.
+    pub fn of_plan(&self, plan: &LeafPlan, reading: &Reading, after: Option<i64>) -> Result<[String; 2]> {
         let (changes, mut snapshot): (Vec<_>, Vec<_>) =
             plan.files.iter().partition(|file| file.changes.is_some());
         snapshot.retain(|_| after.is_none());
@@ -116,7 +116,7 @@ impl Sources<'_> {
             Vec::from_iter(range.into_iter().chain(after.map(|seq| format!("_seq > {seq}")))).join(" AND ");
         let (snapshot, changes) =
             (self.select(reading, &snapshot, None)?, self.select(reading, &changes, Some(&filter))?);
-        Ok(format!("s {0} ({snapshot}),\nc {0} ({changes})", self.engine.inlined()))
+        Ok([format!("({snapshot})"), format!("({changes})")])
     }
 
     /// Files of changes have a `filter`, which may be empty, and give walden's own columns too.

@@ -33,6 +33,7 @@ pub(super) fn query(sources: &Sources, chosen: &Chosen, plans: &[LeafPlan]) -> R
     Ok(format!("SELECT {} FROM (\n{})", list(values.chain([sources.raw(raw.collect())])), union(leaves)))
 }
 
+/// It repeats subqueries, since in a view DuckDB reads every column of a common table expression.
 fn leaf(sources: &Sources, plan: &LeafPlan) -> Result<String> {
     let (columns, ranges) = (&plan.columns, || plan.files.iter().flat_map(|file| &file.changes));
     let identity = Identity::of(sources.engine, plan, columns);
@@ -41,11 +42,12 @@ fn leaf(sources: &Sources, plan: &LeafPlan) -> Result<String> {
         (ranges().any(|range| range.key_changes), ranges().any(|range| range.unchanged));
     let old = if key_changes || plan.key.is_empty() { &identity.columns[..] } else { &[] };
     let reading = Reading { table: plan.table, columns, old, leaf: Some(plan.leaf) };
-    let files = sources.of_plan(plan, &reading, plan.last_truncate(sources.archive)?.map(|seq| seq.0))?;
+    let [snapshot, changes] =
+        sources.of_plan(plan, &reading, plan.last_truncate(sources.archive)?.map(|seq| seq.0))?;
     let names = [names(columns, 0..columns.len(), "c"), vec!["has_old".into()]].concat();
     let all = names.join(", ");
     if !ends_rows {
-        return Ok(format!("WITH {files}\nSELECT {all} FROM s UNION ALL SELECT {all} FROM c"));
+        return Ok(format!("SELECT {all} FROM {snapshot}\nUNION ALL SELECT {all} FROM {changes}"));
     }
     let (own, keys) = (|| identity.on("c"), list(identity.keys("")));
     if plan.key.is_empty() {
@@ -56,35 +58,35 @@ fn leaf(sources: &Sources, plan: &LeafPlan) -> Result<String> {
             )));
         }
         // Only rows with a removed twin are sorted, to leave out as many of them as were removed.
-        let (twins, inlined) = (same(own(), identity.keys("")), sources.engine.inlined());
+        let (twins, before) = (same(own(), identity.keys("")), identity.named(identity.before()));
+        let added = format!(
+            "(SELECT {all} FROM {snapshot}\nUNION ALL SELECT {all} FROM {changes} WHERE _op <> 'delete') added"
+        );
+        let removed = format!(
+            "(SELECT {keys}, count(*) AS copies FROM (SELECT {before} FROM {changes} WHERE _op <> 'insert') GROUP BY {keys}) removed"
+        );
         return Ok(format!(
-            "WITH {files},
-added {inlined} (SELECT {all} FROM s UNION ALL SELECT {all} FROM c WHERE _op <> 'delete'),
-removed AS (SELECT {keys}, count(*) AS copies FROM (SELECT {} FROM c WHERE _op <> 'insert') GROUP BY {keys})
-SELECT {all} FROM added ANTI JOIN removed ON {twins}
-UNION ALL SELECT {all} FROM (SELECT *, row_number() OVER (PARTITION BY {keys} ORDER BY copies) AS nth FROM added JOIN removed ON {twins})
-WHERE nth > copies",
-            identity.named(identity.before())
+            "SELECT {all} FROM {added}\nANTI JOIN {removed} ON {twins}
+UNION ALL SELECT {all} FROM (SELECT *, row_number() OVER (PARTITION BY {keys} ORDER BY copies) AS nth FROM {added}\nJOIN {removed} ON {twins})
+WHERE nth > copies"
         ));
     }
     // A change takes its old key at an even turn, and puts its new one at the odd turn after.
     let puts = format!(
-        "SELECT {}, 2 * _seq + CASE WHEN _op = 'delete' THEN 0 ELSE 1 END AS turn FROM c",
+        "SELECT {}, 2 * _seq + CASE WHEN _op = 'delete' THEN 0 ELSE 1 END AS turn FROM {changes}",
         identity.named(own())
     );
-    let takes =
-        key_changes.then(|| format!("SELECT {}, 2 * _seq FROM c WHERE has_old", list(identity.on("o"))));
+    let takes = key_changes
+        .then(|| format!("SELECT {}, 2 * _seq FROM {changes} WHERE has_old", list(identity.on("o"))));
+    let turns = union([puts].into_iter().chain(takes));
     let fills = match unchanged {
         true => format!(" LEFT JOIN ({}) f ON f.origin = c._seq", fills::query(sources, &[plan], columns)?),
         false => String::new(),
     };
     let filled = fills::filled(columns, unchanged);
     Ok(format!(
-        "WITH {files},
-last AS (SELECT {keys}, max(turn) AS turn FROM ({}) GROUP BY {keys})
-SELECT {all} FROM s ANTI JOIN last ON {}
-UNION ALL SELECT {} FROM c SEMI JOIN last ON last.turn = 2 * c._seq + 1{fills}",
-        union([puts].into_iter().chain(takes)),
+        "SELECT {all} FROM {snapshot} s\nANTI JOIN ({turns}) turns ON {}
+UNION ALL SELECT {} FROM {changes} c\nJOIN (SELECT max(turn) AS turn FROM ({turns}) GROUP BY {keys}) last ON last.turn = 2 * c._seq + 1{fills}",
         same(own(), identity.keys("")),
         list(names.iter().map(|name| filled(name))),
     ))
