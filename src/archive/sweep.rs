@@ -3,6 +3,8 @@
 //! A file's name says which job wrote it, and a revoked job can commit nothing more. So anyone
 //! may sweep at any time, even from an old view of the log, without touching a live job's files.
 
+use std::collections::HashSet;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use tracing::info;
 
@@ -25,7 +27,7 @@ impl Archive {
             let listings = stream::iter(&folders).map(|folder| self.store.list(folder, &first_date));
             leftovers = block_on(listings.buffer_unordered(CONCURRENCY).try_concat())?;
             leftovers.retain(|path| self.is_leftover_change_file(path));
-            leftovers.extend(self.leftover_snapshot_parts(block_on(self.store.list(paths::SNAPSHOTS, ""))?));
+            leftovers.extend(self.leftover_snapshot_parts(block_on(self.store.list(paths::SNAPSHOTS, ""))?)?);
         }
         for folder in [paths::MERGED, paths::SNAPSHOTS].into_iter().filter(|_| !upkeep.is_empty()) {
             leftovers.extend(
@@ -57,14 +59,20 @@ impl Archive {
         })
     }
 
-    fn leftover_snapshot_parts(&self, mut parts: Vec<String>) -> Vec<String> {
+    fn leftover_snapshot_parts(&self, mut parts: Vec<String>) -> Result<Vec<String>> {
         let snapshots = self.state.tables.values().flat_map(|table| &table.snapshots);
-        let committed: std::collections::HashSet<_> = snapshots.map(|snapshot| &*snapshot.id).collect();
+        let committed: HashSet<_> = snapshots.map(|snapshot| &*snapshot.id).collect();
         parts.retain(|path| {
             paths::parse_snapshot_file(path).is_some_and(|(id, job)| {
                 self.abandoned(job).is_some_and(|job| job.round.is_none()) && !committed.contains(id)
             })
         });
-        parts
+        // An expired snapshot was committed, and its readers are promised their time.
+        for retired in if parts.is_empty() { &[][..] } else { &self.state.retired } {
+            let removed = self.manifest(retired.manifest)?.content.removed;
+            let removed: HashSet<_> = removed.iter().map(|file| &file.path).collect();
+            parts.retain(|path| !removed.contains(path));
+        }
+        Ok(parts)
     }
 }

@@ -76,7 +76,8 @@ pub fn recover(settings: &Settings, live: &Live) -> Result<Option<Recovered>> {
         }
         None => {}
     }
-    let carry_over = |reading: &Reading, to| end_epoch(&state, reading, same_oids, (from, to), &cause);
+    let carry_over =
+        |state: &State, reading: &Reading, to| end_epoch(state, reading, same_oids, (from, to), &cause);
     let to = setup::begin_epoch(Connected { sql, wire, identity }, archive, capture, &reading, carry_over)?
         .progress
         .position;

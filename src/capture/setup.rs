@@ -57,7 +57,7 @@ pub(super) fn prepare(settings: &Settings) -> Result<Ready> {
     let Some(progress) = state.progress else {
         capture.owns_slot = require_free_or_offered(settings, state, &capture, slot.as_ref(), &reading)?;
         require_publishable(&sql, &reading, &capture, slot.is_some())?;
-        return begin_epoch(Connected { sql, wire, identity }, archive, capture, &reading, |_, _| {
+        return begin_epoch(Connected { sql, wire, identity }, archive, capture, &reading, |_, _, _| {
             Tables::new()
         });
     };
@@ -86,7 +86,7 @@ pub(super) fn begin_epoch(
     archive: Archive,
     mut capture: Capture,
     reading: &Reading,
-    carry_over: impl FnOnce(&Reading, Position) -> Tables,
+    carry_over: impl FnOnce(&State, &Reading, Position) -> Tables,
 ) -> Result<Ready> {
     let (slot_name, is_first) = (capture.slot.clone(), archive.state().progress.is_none());
     let plan = capture.owns_publication.then(|| publish::plan(reading, &capture, sql.major_version()));
@@ -123,7 +123,7 @@ pub(super) fn begin_epoch(
     let progress =
         Progress { position, last_seq, newest_commit: began, complete_through: began, verified: position };
     capture.recovering = false;
-    let tracker = Tracker::begin(sql, capture, carry_over(&reading, position), position, reading);
+    let tracker = Tracker::begin(sql, capture, carry_over(&recorded, &reading, position), position, reading);
     let tables = tracker
         .tables
         .values()

@@ -124,14 +124,7 @@ impl Snapshots {
         let leaves =
             tracker.tables.values().flat_map(|table| table.live_leaves().map(move |leaf| (table, leaf)));
         leaves.filter(move |(table, leaf)| {
-            let newest = table.snapshots_of(leaf.id).next_back();
-            let usable =
-                newest.is_some_and(|it| table.break_between(leaf.id, it.position, Position::END).is_none());
-            let requested =
-                requests.get(&table.id).is_some_and(|wanted| newest.map(Snapshot::copied_at) < Some(*wanted));
-            self.enabled
-                && leaf.unreplayable.is_none()
-                && (requested || (tracker.capture.snapshots && !usable))
+            self.enabled && table.awaits_snapshot(leaf, tracker.capture.snapshots, requests.get(&table.id))
         })
     }
 

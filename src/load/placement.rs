@@ -130,6 +130,9 @@ impl<'a> Planner<'a, '_> {
         let (logs, mut taken) =
             (HashSet::<_>::from_iter(logs.map(|it| self.folded(&it.name))), HashMap::new());
         let mut placed = Vec::new();
+        // A source that has itself been loaded into has the tables in which every target keeps its position.
+        let own = ["loaded", "batches"].map(|name| TableName::new("walden", name));
+        chosen.retain(|chosen| !own.contains(&self.folded(&self.mapped(&chosen.schema.name))));
         chosen.sort_by_key(|chosen| chosen.table.id);
         for chosen in chosen {
             let (source, records) = (&chosen.schema.name, by_table.entry(chosen.table.id).or_default());
@@ -210,8 +213,12 @@ impl<'a> Planner<'a, '_> {
         let (mut columns, reached, last_seq) = match &content {
             Content::State(batch) => (named_as_now(&chosen.schema.columns), batch.reached.clone(), None),
             Content::Log(log) => {
-                let (leaves, columns, key) = Default::default();
-                (log.columns.clone(), Reached { position, leaves, columns, key }, Some(log.changes.through))
+                let (leaves, copied, columns, key) = Default::default();
+                (
+                    log.columns.clone(),
+                    Reached { position, leaves, copied, columns, key },
+                    Some(log.changes.through),
+                )
             }
         };
         columns.iter_mut().filter(|_| self.exact).for_each(|column| column.field = column.name.clone());

@@ -6,7 +6,7 @@ use super::roll;
 use super::upkeep::{Chores, Done};
 use crate::archive::{Archive, Keeper};
 use crate::error::Result;
-use crate::manifest::{Content, DataFile, Leaf, LeafId, Progress, Snapshot, Table, TableId, Upkeep};
+use crate::manifest::{Content, DataFile, Leaf, LeafId, Progress, Snapshot, State, Table, TableId, Upkeep};
 use crate::model::{Position, Time};
 
 /// Expiry can mean rewriting every table, so routine upkeep lets this share more history gather first.
@@ -17,9 +17,9 @@ pub(super) fn expire(keeper: &mut Keeper, chores: &Chores, keep: Duration, done:
     if chores.routine && keeper.archive().extent()?.0.complete_through > ago(keep + keep / SLACK) {
         return Ok(());
     }
-    let Some(mut start) = new_start(keeper.archive(), ago(keep))? else { return Ok(()) };
+    let Some(mut start) = new_start(keeper.archive(), ago(keep), done)? else { return Ok(()) };
     if !chores.dry_run && !keeper.begin()? {
-        start = new_start(keeper.archive(), ago(keep))?.unwrap_or(keeper.archive().extent()?.0);
+        start = new_start(keeper.archive(), ago(keep), done)?.unwrap_or(keeper.archive().extent()?.0);
     }
     for table in Vec::from_iter(keeper.archive().state().tables.keys().copied()) {
         let mut rolled = Vec::new();
@@ -62,7 +62,11 @@ pub(super) fn expire(keeper: &mut Keeper, chores: &Chores, keep: Duration, done:
 
 /// The end of the last manifest before `oldest`, which is where that time begins to resolve. The
 /// present start counts too if an earlier expiry made it, since that may have been cut short.
-fn new_start(archive: &Archive, oldest: Time) -> Result<Option<Progress>> {
+fn new_start(archive: &Archive, oldest: Time, done: &mut Done) -> Result<Option<Progress>> {
+    if let Some(leaf) = being_copied(archive.state()) {
+        done.notes.push(format!("the archive's start stays until {} has its snapshot", leaf.name));
+        return Ok(None);
+    }
     let (start, end) = archive.extent()?;
     let leaves = archive.state().tables.values().flat_map(Table::live_leaves);
     let verified = leaves.filter_map(|leaf| leaf.verified).fold(end.verified, Ord::min);
@@ -71,6 +75,15 @@ fn new_start(archive: &Archive, oldest: Time) -> Result<Option<Progress>> {
     Ok(found
         .filter(|found| found.position > start.position)
         .or(Some(start).filter(|_| archive.state().has_expired())))
+}
+
+/// A copy that is under way needs the changes since a position that the log does not have yet.
+/// One that the log gives no cause for begins later than the log's end.
+fn being_copied(state: &State) -> Option<&Leaf> {
+    let automatic = state.stream_job.and(state.capture.as_ref())?.snapshots;
+    state.tables.values().find_map(|table| {
+        table.live_leaves().find(|leaf| table.awaits_snapshot(leaf, automatic, state.requests.get(&table.id)))
+    })
 }
 
 /// The snapshot that the points from `start` on are replayed from.

@@ -59,7 +59,9 @@ fn next_commit(waiting: &mut Vec<Vec<DataFile>>, last: bool) -> Option<Vec<Vec<D
 /// merged only once, since more will come.
 fn groups(files: Vec<DataFile>, largest: u64, today: Option<i64>) -> Vec<Vec<DataFile>> {
     let kind = |file: &DataFile| {
-        file.changes.as_ref().map(|it| (file.leaf, file.schema, it.identity.clone(), it.min_time.day()))
+        file.changes
+            .as_ref()
+            .map(|it| (file.first.epoch, file.leaf, file.schema, it.identity.clone(), it.min_time.day()))
     };
     let is_open = |file: &DataFile| {
         today.is_some_and(|today| file.changes.as_ref().is_some_and(|it| it.min_time.day() >= today))

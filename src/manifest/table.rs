@@ -224,8 +224,23 @@ impl Table {
         self.leaves.iter().filter(|leaf| leaf.until.is_none())
     }
 
+    /// Without those that were rolled past a newer copy from the source while that was being made.
     pub fn snapshots_of(&self, leaf: LeafId) -> impl DoubleEndedIterator<Item = &Snapshot> {
-        self.snapshots.iter().filter(move |snapshot| snapshot.leaf == leaf)
+        let all = move || self.snapshots.iter().filter(move |snapshot| snapshot.leaf == leaf);
+        all().filter(move |it| {
+            it.copied.is_none_or(|copied| {
+                !all().any(|other| other.position <= it.position && copied < other.copied_at())
+            })
+        })
+    }
+
+    /// Whether the stream's job is to copy a leaf. `requested` is the least position that was asked for.
+    pub fn awaits_snapshot(&self, leaf: &Leaf, automatic: bool, requested: Option<&Position>) -> bool {
+        let newest = self.snapshots_of(leaf.id).next_back();
+        let usable =
+            newest.is_some_and(|it| self.break_between(leaf.id, it.position, Position::END).is_none());
+        let requested = requested.is_some_and(|wanted| newest.map(Snapshot::copied_at) < Some(*wanted));
+        leaf.unreplayable.is_none() && (requested || (automatic && !usable))
     }
 
     /// The holes across which a leaf cannot be replayed.
@@ -298,5 +313,30 @@ impl Table {
 
     pub(super) fn has(&self, leaf: LeafId, schema: u32) -> bool {
         (leaf.0 as usize) < self.leaves.len() && (schema as usize) < self.schemas.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Lsn;
+
+    #[test]
+    fn a_copy_that_commits_late_outranks_what_was_rolled_meanwhile() {
+        let at = |lsn| Position { epoch: 1, lsn: Lsn(lsn) };
+        let snapshot = |position: u64, copied: Option<u64>| Snapshot {
+            id: position.to_string(),
+            leaf: LeafId(0),
+            position: at(position),
+            time: Time(0),
+            schema: 0,
+            key: Vec::new(),
+            rows: 0,
+            copied: copied.map(at),
+        };
+        let mut table = Table::messages(at(0));
+        table.add_snapshots(&[snapshot(1, None), snapshot(2, Some(1)), snapshot(4, Some(1))]).unwrap();
+        table.add_snapshots(&[snapshot(3, None), snapshot(5, Some(3))]).unwrap();
+        assert_eq!(Vec::from_iter(table.snapshots_of(LeafId(0)).map(|it| &*it.id)), ["1", "2", "3", "5"]);
     }
 }

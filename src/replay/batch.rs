@@ -11,7 +11,7 @@ use super::{Chosen, Moment, RowSink, read_state};
 use crate::archive::Archive;
 use crate::columns::Rows;
 use crate::error::Result;
-use crate::manifest::{DataFile, LeafId, TableId};
+use crate::manifest::{DataFile, LeafId, Table, TableId};
 use crate::model::{Column, ColumnId, Position};
 
 /// What a copy of a table holds.
@@ -19,9 +19,20 @@ use crate::model::{Column, ColumnId, Position};
 pub struct Reached {
     pub position: Position,
     pub leaves: Vec<LeafId>,
+    /// For each leaf, the position of the copy from the source that its rows go back to.
+    pub copied: Vec<Position>,
     pub columns: Vec<ColumnId>,
     /// Empty if only the whole row identifies one.
     pub key: Vec<ColumnId>,
+}
+
+impl Reached {
+    /// Whether a copy from the source was under way at this position, and has been committed since.
+    fn is_outdated(&self, table: &Table) -> bool {
+        self.leaves.iter().zip(&self.copied).any(|(leaf, copied)| {
+            table.snapshots_of(*leaf).any(|it| it.position <= self.position && *copied < it.copied_at())
+        })
+    }
 }
 
 /// Removals come first, whatever order they are given in.
@@ -111,12 +122,17 @@ impl<'a> Outline<'a> {
         let reached = Reached {
             position: to,
             leaves: leaves.clone(),
+            copied: bases.iter().map(|(_, snapshot)| snapshot.copied_at()).collect(),
             columns: schema.columns.iter().map(|column| column.id).collect(),
             key: if shared_key { schema.key.clone() } else { Vec::new() },
         };
         let before = before.filter(|before| {
             let mut added = schema.columns.iter().filter(|column| !before.columns.contains(&column.id));
-            before.key == reached.key && added.all(|column| default_in(&chosen, before, column).is_some())
+            let earlier = || table.schemas.iter().filter(|it| it.since <= before.position);
+            let is_new = |column: &Column| earlier().all(|it| it.index_of(column.id).is_none());
+            before.key == reached.key
+                && !before.is_outdated(table)
+                && added.all(|column| is_new(column) && default_in(&chosen, before, column).is_some())
         });
         let mut continued = HashMap::new();
         for (leaf, snapshot) in &mut bases {

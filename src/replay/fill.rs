@@ -115,9 +115,10 @@ impl Fill {
         mut wanted: Wanted,
     ) -> Result<Batches<'a>> {
         let gaps = fill.borrow().gaps_within(first_row, first_row + chosen.len() as u64);
-        let growth: usize =
-            gaps.iter().filter_map(|gap| fill.borrow().value_of(gap)).map(Extent::length).sum();
-        wanted.growth_per_row = (growth / chosen.count_set_bits().max(1)) as u64;
+        let lengths = || gaps.iter().filter_map(|gap| fill.borrow().value_of(gap)).map(Extent::length);
+        // The large values may all be neighbours, so the mean alone would not bound a batch.
+        let mean = lengths().sum::<usize>() / chosen.count_set_bits().max(1);
+        wanted.growth_per_row = mean.max(lengths().max().unwrap_or(0) / 32) as u64;
         wanted.rows = Some(chosen.clone());
         wanted.fields.push(fields::RAW);
         let mut next = 0;

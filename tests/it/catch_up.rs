@@ -187,3 +187,49 @@ fn a_giant_transaction_or_large_rows_mean_the_stream() {
     ));
     assert_eq!(pick(&counts, &["rows", "in_place"]), ["200100 200100"]);
 }
+
+fn assert_catches_up(walden: &Walden) {
+    let log = walden.once(&[]);
+    assert!(log.contains("catching up in windows") && !log.contains("streaming the rest"), "{log}");
+}
+
+#[test]
+fn windows_need_no_more_than_the_replication_attribute() {
+    let (postgres, walden) = database(&format!(
+        "{BULK}; create publication p for table bulk; create role app login replication; grant select on bulk to app"
+    ));
+    let walden = walden.with("WALDEN_SOURCE", &postgres.url_for("app", "postgres"));
+    walden.once(&["--publication", "p"]);
+    add_bulk(&postgres, 40, 1000);
+    assert_catches_up(&walden);
+    walden.assert_equals_source(&postgres, &["bulk"]);
+}
+
+#[test]
+fn windows_are_read_from_a_standby_since_16() {
+    let primary = Postgres::start(&[]);
+    primary.run(&format!("{BULK}; create publication p for table bulk"));
+    let standby = primary.standby();
+    let walden = Walden::new(&standby);
+    let run = walden.spawn(&["run", "--publication", "p", "--flush-interval", "100ms"]);
+    eventually("the snapshot is taken", || {
+        primary.rows("select pg_log_standby_snapshot()").len() == 1
+            && walden.try_export("bulk", "latest").is_ok()
+    });
+    run.terminate();
+    add_bulk(&primary, 40, 1000);
+    crate::failover::await_replay(&primary, &standby);
+    assert_catches_up(&walden);
+    assert_eq!(walden.changes(&[]).len(), 40_000);
+}
+
+#[test]
+fn a_backlog_that_ends_at_a_segments_end_is_drained() {
+    let (postgres, walden) = archived(BULK, &[]);
+    for workers in ["2", "0"] {
+        add_bulk(&postgres, 20, 1000);
+        postgres.run("select pg_switch_wal()");
+        walden.once(&["--catch-up-workers", workers]);
+        walden.assert_equals_source(&postgres, &["bulk"]);
+    }
+}

@@ -3,7 +3,7 @@
 use crate::harness::*;
 use crate::holes::{assert_recovers, captured, started};
 
-fn await_replay(primary: &Postgres, standby: &Postgres) {
+pub fn await_replay(primary: &Postgres, standby: &Postgres) {
     let written = primary.value("select pg_current_wal_flush_lsn()");
     eventually("the standby has caught up", || {
         standby.value(&format!("select pg_last_wal_replay_lsn() >= '{written}'")) == "t"

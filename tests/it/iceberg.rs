@@ -212,3 +212,17 @@ fn the_tables_are_rebuilt_if_deleted_or_moved() {
         );
     }
 }
+
+#[test]
+fn a_folder_that_is_deleted_under_a_follower_is_built_again() {
+    let (postgres, walden) = archived("create table t (id int primary key); insert into t values (1)", &[]);
+    let _follower = walden.spawn(&["iceberg", "--follow"]);
+    let updates = || walden.log().matches("updated Iceberg").count();
+    eventually("the tables are made", || updates() == 1);
+    std::fs::remove_dir_all(walden.path("archive/iceberg")).unwrap();
+    postgres.run("insert into t values (2)");
+    walden.once(&[]);
+    eventually("they are made again", || updates() > 1);
+    walden.ok(&["iceberg"]);
+    assert_eq!(Readers::of(&walden).iceberg("duckdb", "t", None).table("answer"), postgres.table("t"));
+}

@@ -307,3 +307,29 @@ fn a_generated_key_that_the_server_does_not_publish_is_no_key() {
         postgres.table(if published { "t" } else { "(select a from t) chosen" })
     );
 }
+
+#[test]
+fn a_default_that_a_rewrite_took_from_the_catalog_is_not_lost() {
+    let (postgres, walden) = archived("create table t (id int primary key); insert into t values (1)", &[]);
+    postgres.each(&["alter table t add n int default 7", "insert into t values (2, 8)"]);
+    let (between, rows) = (postgres.now(), postgres.table("t"));
+    postgres.each(&["alter table t alter n set default 9", "vacuum full t"]);
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["t"]);
+    match walden.try_export("t", &between) {
+        Ok(replayed) => assert_eq!(replayed, rows),
+        Err((code, message)) => assert_eq!(code, Some(3), "{message}"),
+    }
+}
+
+#[test]
+fn a_partition_that_is_made_unlogged_is_never_replayed_without_its_changes() {
+    let (postgres, walden) = archived(PARTITIONED, &[]);
+    let refused = postgres.session().try_run("alter table t1 set unlogged").is_err();
+    postgres.run("insert into t values (3, 1, 'c')");
+    walden.once(&[]);
+    match walden.try_export("t", "latest") {
+        Ok(replayed) => assert_eq!(replayed, postgres.table("t")),
+        Err((code, message)) => assert!(code == Some(3) && !refused, "{message}"),
+    }
+}

@@ -117,6 +117,99 @@ fn our_locks_yield_to_the_applications_ddl_since_15() {
 }
 
 #[test]
+fn expiry_waits_for_a_copy_that_is_under_way_since_15() {
+    let (postgres, walden) = with_a_slow_table();
+    let run = walden.start(&[]);
+    eventually("the copy has begun", || is_copying_slow(&postgres));
+    postgres.run("delete from slow where id = 1");
+    eventually("the change is archived", || walden.outcome(&["changes"]).1.lines().count() == 1);
+    walden.ok(&["expire", "--keep", "0", "--grace", "0"]);
+    eventually("both tables are done", || walden.snapshot_count() == 2);
+    run.terminate();
+    walden.once(&[]);
+    walden.assert_equals_source(&postgres, &["slow"]);
+}
+
+#[test]
+fn a_target_that_passed_a_copy_while_it_was_under_way_is_replaced_since_15() {
+    let (postgres, walden) = with_a_slow_table();
+    let load = || {
+        let report = walden.json(&["load", "--into", "lake", "--table", "slow"]);
+        pick(report["tables"].as_array().unwrap(), &["action"])
+    };
+    walden.once(&[]);
+    load();
+    let _run = walden.start(&[]);
+    let mut request = walden.spawn(&["snapshot", "--table", "slow"]);
+    eventually("the copy has begun", || is_copying_slow(&postgres));
+    postgres.run("delete from slow where id = 1");
+    let before = postgres.now();
+    eventually("the change can be replayed", || walden.try_export("slow", &before).is_ok());
+    let meanwhile = load();
+    assert_eq!(request.exit_code(), Some(0));
+    assert!([meanwhile, load()].concat().contains(&r#""replace""#.into()));
+}
+
+#[test]
+fn a_truncate_during_a_copy_leaves_no_earlier_point_empty_since_15() {
+    let (postgres, walden) = with_a_slow_table();
+    let mut run = walden.spawn(&["run", "--once"]);
+    eventually("the copy has begun", || is_copying_slow(&postgres));
+    postgres.run("insert into fast values (2)");
+    let (before, rows) = (postgres.now(), postgres.table("slow"));
+    postgres.run("truncate slow");
+    assert_eq!(run.exit_code(), Some(0));
+    match walden.try_export("slow", &before) {
+        Ok(replayed) => assert_eq!(replayed, rows),
+        Err((code, message)) => assert_eq!(code, Some(3), "{message}"),
+    }
+}
+
+#[test]
+fn row_security_that_comes_later_stops_a_copy() {
+    let (postgres, walden) = database(
+        "create table t (id int primary key); insert into t values (1), (2); create publication p for table t;
+         create role app login replication; grant select on t to app",
+    );
+    let walden = walden.with("WALDEN_SOURCE", &postgres.url_for("app", "postgres"));
+    walden.once(&["--publication", "p"]);
+    postgres.run("alter table t enable row level security; create policy half on t using (id = 1)");
+    let (code, _, errors) = walden.outcome(&["snapshot"]);
+    assert!(code != Some(0) && errors.contains("row-level security"), "{errors}");
+    walden.assert_equals_source(&postgres, &["t"]);
+}
+
+#[test]
+fn a_roles_own_settings_change_no_value() {
+    let (postgres, walden) = archived(
+        "create schema other; create table other.\"é\" (); create table t (id int primary key, r regclass, v text);
+         insert into t values (1, 'other.é', 'é€');
+         alter role postgres set search_path = other, public; alter role postgres set quote_all_identifiers = on;
+         alter role postgres set client_encoding = latin1",
+        &["--table", "t"],
+    );
+    postgres.run("insert into t select 2, r, v from t");
+    walden.once(&[]);
+    let value = |text: &str| Some(text.to_string());
+    assert_eq!(
+        walden.export("t", "latest")[1..],
+        ["1", "2"].map(|id| vec![value(id), value("other.\"é\""), value("é€")])
+    );
+}
+
+#[test]
+fn an_extensions_table_is_left_to_the_extension() {
+    let (postgres, walden) = archived(
+        "create table t (id int primary key); create table its (id int primary key); alter extension plpgsql add table its",
+        &[],
+    );
+    walden.fails(2, &["export", "--table", "its", "--output", "-"], &["no table"]);
+    let named = Walden::new(&postgres);
+    named.once(&["--slot", "named", "--table", "its"]);
+    named.assert_equals_source(&postgres, &["its"]);
+}
+
+#[test]
 fn a_large_table_is_copied_in_ranges_that_meet() {
     let (postgres, walden) = archived(
         "create table t as select n as id, repeat('x', 300) as v from generate_series(1, 100000) n; alter table t add primary key (id)",

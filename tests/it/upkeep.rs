@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::harness::*;
@@ -270,4 +271,35 @@ fn old_checkpoints_go_and_a_follower_outlives_them() {
     });
     assert!(!walden.log().contains("error"));
     assert_tidy(&walden);
+}
+
+#[test]
+fn messages_keep_their_epoch_through_merging() {
+    let (postgres, walden) = archived("create table t (id int primary key)", &[]);
+    let send = || {
+        postgres.run("select pg_logical_emit_message(true, 'p', 'm')");
+        walden.once(&["--no-compact"]);
+    };
+    send();
+    postgres.run("select pg_drop_replication_slot('walden')");
+    walden.ok(&["recover"]);
+    postgres.run("insert into t values (1)");
+    send();
+    walden.ok(&["compact"]);
+    assert_eq!(walden.export("t", "seq:3"), postgres.table("t"));
+}
+
+#[test]
+fn an_expired_snapshot_of_a_killed_writer_outlives_the_sweep() {
+    let (postgres, walden) = database("create table t (id int primary key); insert into t values (1)");
+    let run = walden.start(&["--flush-interval", "100ms"]);
+    eventually("the snapshot is taken", || walden.snapshot_count() == 1);
+    run.signal(Signal::SIGKILL);
+    let (views, rows) =
+        (DuckDb { file: ":memory:".into(), prelude: walden.ok(&["sql"]) }, postgres.table("t"));
+    postgres.run("delete from t");
+    walden.once(&[]);
+    assert_eq!(walden.json(&["expire", "--keep", "0"])["rolled_snapshots"], 1);
+    walden.once(&[]);
+    assert_eq!(views.table("public.t"), rows);
 }

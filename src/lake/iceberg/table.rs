@@ -139,10 +139,10 @@ impl IcebergTable {
         }
     }
 
-    /// Whether another writer has made the next version.
+    /// Whether another writer has made the next version, or the folder was deleted.
     pub fn is_outdated(&self, store: &Store) -> Result<bool> {
         Ok(block_on(store.get(&self.metadata_path(self.version() + 1)))?.is_some()
-            || self.hint(store)? > self.version())
+            || self.hint(store)? != self.version())
     }
 
     /// None if another writer was first.
@@ -184,8 +184,8 @@ impl IcebergTable {
         let list = avro::manifest_list(&ledger.manifests, *origin, |path| url_of(store, path))?;
         block_on(store.put(&format!("{prefix}list.avro"), list.into()))?;
         block_on(store.put(&metadata.properties[LEDGER], to_json(&ledger).into()))?;
-        // The version may have been made, and expired, while we were paused.
-        if self.hint(store)? >= origin.sequence
+        // While we were paused the version may have been made and expired, or the folder deleted.
+        if self.hint(store)? != self.version()
             || !block_on(store.create(&self.metadata_path(origin.sequence), to_json(&metadata).into()))?
         {
             return commit.delete_files(store, |path| path.starts_with(prefix)).map(|()| None);
