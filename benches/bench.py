@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+import commands
 import drain
 import lake
 import latency
@@ -19,6 +20,7 @@ OTHERS = {
     "views": lake.views,
     "iceberg": lake.iceberg,
     "compaction": upkeep.compaction,
+    "commands": commands.everything,
     "freshness": latency.freshness,
     "opening": latency.opening,
 }

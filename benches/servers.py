@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import socket
 import subprocess
 import tempfile
 import threading
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,6 +18,8 @@ from pathlib import Path
 CONTROL = Path(__file__).resolve().parent.parent / "scripts" / "postgres"
 # Nothing else may write or read while contenders are timed.
 SETTINGS = ["shared_buffers=512MB", "max_wal_size=20GB", "checkpoint_timeout=1h", "autovacuum=off"]
+# What has gone through a slow link, by method.
+requests: Counter[bytes] = Counter()
 
 
 def run(*command: str | Path, stdin: str | None = None) -> str:
@@ -115,6 +119,7 @@ def slow_link(port: int, delay: float) -> int:
         loop = asyncio.get_running_loop()
         with suppress(ConnectionError):
             while data := await reader.read(1 << 20):
+                requests.update(re.findall(rb"^([A-Z]+) /lake", data[:20]))
                 loop.call_later(delay, writer.write, data)
         loop.call_later(delay, writer.close)
 

@@ -66,7 +66,7 @@ use_python() {
 }
 
 # DuckDB's extensions come as Python packages, so that nothing is downloaded while it runs.
-duckdb_packages=(duckdb==1.5.5 duckdb-extension-{httpfs,iceberg,avro,postgres-scanner}==1.5.5)
+duckdb_packages=("duckdb==1.5.5" duckdb-extension-{httpfs,iceberg,avro,postgres-scanner}"==1.5.5")
 
 SPARK_JARS=$tools/jars-$(cksum <tests/spark-jars.xml | cut -d' ' -f1)
 export SPARK_JARS

@@ -5,8 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::builder::BoolishValueParser;
-use clap::{Arg, ArgAction, Command, CommandFactory};
-use serde_json::{Value, json};
+use clap::{Arg, ArgAction, Command};
 
 use crate::error::{Error, Result};
 use crate::model::nearest;
@@ -14,7 +13,7 @@ use crate::model::nearest;
 const DEFAULT_FILE: &str = "walden.toml";
 
 /// By key: the flag's name with underscores.
-fn settings(command: &Command) -> BTreeMap<String, &Arg> {
+pub(super) fn settings(command: &Command) -> BTreeMap<String, &Arg> {
     let mut settings = BTreeMap::new();
     for flag in command
         .get_subcommands()
@@ -145,28 +144,4 @@ fn read(path: &Path, known: &BTreeMap<String, &Arg>) -> Result<BTreeMap<String, 
         }
     }
     Ok(values)
-}
-
-/// The JSON Schema of `walden.toml`.
-pub fn json_schema() -> Value {
-    let command = super::Cli::command();
-    let property = |flag: &Arg| {
-        let description = flag.get_help().map(ToString::to_string);
-        match flag.get_action() {
-            ArgAction::SetTrue => json!({"description": description, "type": "boolean"}),
-            ArgAction::Append => {
-                json!({"description": description, "type": ["array", "string"], "items": {"type": "string"}})
-            }
-            _ => json!({"description": description, "type": ["string", "integer"]}),
-        }
-    };
-    let properties: serde_json::Map<_, _> =
-        settings(&command).into_iter().map(|(key, flag)| (key, property(flag))).collect();
-    json!({
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "walden.toml",
-        "type": "object",
-        "properties": properties,
-        "additionalProperties": false,
-    })
 }

@@ -2,38 +2,12 @@
 
 use std::path::Path;
 
-use schemars::schema_for;
 use serde_json::{Value, json};
-use walden::manifest::{Manifest, Segment, State};
 
 use crate::harness::*;
 
-fn schemas() -> [(&'static str, Value); 5] {
-    [
-        ("batch", schema_for!(walden::load::BatchDocument).into()),
-        ("manifest", schema_for!(Manifest).into()),
-        ("checkpoint", schema_for!(State).into()),
-        ("segment", schema_for!(Segment).into()),
-        ("walden.toml", walden::cli::settings::json_schema()),
-    ]
-}
-
 fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
-}
-
-#[test]
-fn the_json_schemas_are_current() {
-    for (name, generated) in schemas() {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("schemas/{name}.schema.json"));
-        if std::env::var_os("UPDATE_SCHEMAS").is_some() {
-            std::fs::write(&path, format!("{generated:#}\n")).unwrap();
-        }
-        assert!(
-            read_json(&path) == generated,
-            "{path:?} is stale; run UPDATE_SCHEMAS=1 scripts/test json_schemas"
-        );
-    }
 }
 
 /// Over a hundred manifests, with most of what they can hold.
@@ -53,8 +27,10 @@ fn long_log() -> (Postgres, Walden) {
 #[test]
 fn stored_documents_validate_and_checkpoints_replace_the_log() {
     let (postgres, walden) = long_log();
-    let [_, manifest, checkpoint, segment, settings] =
-        schemas().map(|(_, schema)| jsonschema::validator_for(&schema).unwrap());
+    let schema =
+        |name| read_json(&Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("schemas/{name}.schema.json")));
+    let [manifest, checkpoint, segment, settings] = ["manifest", "checkpoint", "segment", "walden.toml"]
+        .map(|name| jsonschema::validator_for(&schema(name)).unwrap());
     let (segments, log) =
         (walden.files_under("_walden/checkpoints/files"), walden.files_under("_walden/log"));
     let mut checkpoints = walden.files_under("_walden/checkpoints");
