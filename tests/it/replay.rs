@@ -216,3 +216,20 @@ fn a_time_before_ddl_gives_the_columns_of_then() {
     let notes = walden.json(&["export", "--at", &time, "--output", "out"])["notes"].to_string();
     assert!(notes.contains("public.t was altered between"), "{notes}");
 }
+
+#[test]
+fn large_values_pass_what_32_bit_offsets_can_hold() {
+    let (postgres, walden) =
+        archived("create table t (id int primary key, n int, v text compression lz4)", &[]);
+    postgres.each(&[
+        "insert into t select n, 0, case when n <= 2200 then repeat('x', 1000000) || n end from generate_series(1, 20000) n",
+        "update t set n = 1",
+    ]);
+    walden.once(&["--no-compact"]);
+    walden.ok(&["export", "--table", "t", "--output", "t.parquet"]);
+    let right = duckdb(&format!(
+        "select count(*) as rows from '{}' where n = 1 and substr(v, 1000001) = id::text",
+        walden.path("t.parquet").display()
+    ));
+    assert_eq!(pick(&right, &["rows"]), ["2200"]);
+}

@@ -132,6 +132,22 @@ fn the_main_job_on_gcs_by_service_account_and_by_default_credentials() {
 }
 
 #[test]
+fn an_expired_token_is_outlived() {
+    let (gcs, (postgres, walden)) = (Gcs::start(), database("create table t (id int primary key)"));
+    let walden = walden
+        .with("GOOGLE_BASE_URL", &gcs.url())
+        .with("GOOGLE_SERVICE_ACCOUNT", &gcs.account_file())
+        .with("WALDEN_ARCHIVE", "gs://lake/archive");
+    walden.once(&[]);
+    let _run = walden.start(&["--flush-interval", "100ms"]);
+    gcs.expire_tokens(true);
+    postgres.run("insert into t values (1)");
+    eventually("the token is refused", || walden.log().contains("credentials have expired"));
+    gcs.expire_tokens(false);
+    eventually("the row is archived", || walden.changes(&[]).len() == 1);
+}
+
+#[test]
 fn the_main_job_on_s3_encrypted_with_a_kms_key() {
     let minio = Minio::start();
     let encrypted = |walden: Walden| {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use base64::Engine;
@@ -20,6 +21,7 @@ const PAGE: usize = 3;
 pub struct Gcs {
     server: Arc<Server>,
     folder: TempDir,
+    expired: Arc<AtomicBool>,
 }
 
 type Objects = BTreeMap<String, (Vec<u8>, Instant)>;
@@ -31,9 +33,14 @@ impl Gcs {
         let account = serde_json::json!({"type": "service_account", "client_email": ACCOUNT, "private_key_id": "1", "private_key": key});
         std::fs::write(folder.path().join("account.json"), account.to_string()).unwrap();
         let (requests, mut objects) = (server.clone(), Objects::new());
+        let expired = Arc::new(AtomicBool::new(false));
+        let is_expired = expired.clone();
         std::thread::spawn(move || {
             for mut request in requests.incoming_requests() {
-                let (status, body) = answer(&mut request, &mut objects);
+                let (status, body) = match is_expired.load(Ordering::SeqCst) {
+                    true => (400, b"<Error><Code>ExpiredToken</Code></Error>".to_vec()),
+                    false => answer(&mut request, &mut objects),
+                };
                 let headers =
                     ["ETag: \"1\"", "x-goog-generation: 1", "Last-Modified: Sat, 02 Jan 2027 00:00:00 GMT"];
                 let response =
@@ -43,7 +50,11 @@ impl Gcs {
                 }));
             }
         });
-        Gcs { server, folder }
+        Gcs { server, folder, expired }
+    }
+
+    pub fn expire_tokens(&self, expired: bool) {
+        self.expired.store(expired, Ordering::SeqCst);
     }
 
     pub fn url(&self) -> String {
