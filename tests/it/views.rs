@@ -158,7 +158,7 @@ fn the_recipes_for_analysts_work() {
     };
     succeed(&mut walden.shell(start));
     assert!(succeed(&mut walden.shell(&as_of.replace("2027-01-02 08:00", &then))).contains("paid"));
-    let duckdb = DuckDb::at(walden.path("shop.duckdb"));
+    let duckdb = DuckDb::at(walden.path("views.duckdb"));
     assert_eq!(
         pick(&duckdb.run(&queries[0]), &["_op", "status"]),
         [r#""update" "paid""#, r#""delete" null"#]
