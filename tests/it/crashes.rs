@@ -17,7 +17,7 @@ fn committed_paths(walden: &Walden) -> BTreeSet<String> {
         .collect()
 }
 
-/// What a killed upkeep leaves stays until the next has work, and has tests of its own.
+/// What a killed upkeep leaves can stay for an hour, and has tests of its own.
 fn is_the_streams(path: &str) -> bool {
     walden::manifest::paths::parse_upkeep_file(path).is_none()
 }
