@@ -12,14 +12,15 @@ ROWS = 2_000_000
 DUCKDB = """
 import importlib.resources, sys, duckdb
 database = duckdb.connect(config={"autoinstall_known_extensions": False})
-if "postgres_scan" in sys.argv[1]:
+for url in sys.argv[2:]:
     folder = importlib.resources.files("duckdb_extension_postgres_scanner")
     database.load_extension(str(next(folder.rglob("*.duckdb_extension"))))
+    database.execute(f"attach '{url}' as source (type postgres, read_only)")
 database.execute("set enable_progress_bar = false")
 print(database.execute(f"copy ({sys.argv[1]}) to 'duckdb.parquet' (compression zstd)").fetchone()[0])
 """
 LATEST_ROW_FOR_EACH_KEY = """
-    select columns(name -> name not like '\\_%' escape '\\') from (
+    select columns(lambda name: name not like '\\_%' escape '\\') from (
         select *, 'insert' as _op, 0 as _seq from 'archive/snapshots/*/*/*.parquet'
         union all by name
         from read_parquet('archive/changes/*/*/*.parquet', hive_partitioning = false))
@@ -27,8 +28,9 @@ LATEST_ROW_FOR_EACH_KEY = """
 """
 
 
-def duckdb(name: str, query: str) -> Contender:
-    return Contender(name, [sys.executable, "-c", DUCKDB, query], count=int)
+def duckdb(name: str, query: str, source: Postgres | None = None) -> Contender:
+    urls = [source.url] if source else []
+    return Contender(name, [sys.executable, "-c", DUCKDB, query, *urls], count=int)
 
 
 def export(postgres: Postgres, name: str, *flags: str) -> Contender:
@@ -50,9 +52,7 @@ def snapshot_and_export(runs: int) -> None:
             manifests = map(json.loads, run(*postgres.walden("log")).splitlines())
             return sum(file["rows"] for manifest in manifests for file in manifest.get("added", []))
 
-        scanner = duckdb(
-            "DuckDB's Postgres scanner", f"from postgres_scan('{postgres.url}', 'public', 'orders')"
-        )
+        scanner = duckdb("DuckDB's Postgres scanner", "from source.public.orders", postgres)
         first_run = Contender(
             "walden run --once", postgres.walden("run", "--once"), prepare=start_afresh, count=rows_copied
         )
