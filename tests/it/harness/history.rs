@@ -257,14 +257,29 @@ impl<'a> History<'a> {
         let passable =
             |pair: &&[Step]| pair[0].tables[table] == pair[1].tables[table] || !did(&pair[1], barriers);
         let stale = self.steps[..=at].windows(2).rev().take_while(passable).count();
-        // The values of a column that has been replaced are never right again.
-        let is_replaced = |name: &Option<String>, steps: &[Step]| {
-            let drops = format!(" drop {}; ", name.as_deref().unwrap());
-            steps.iter().any(|step| did(step, &[Effect::Replaced]) && step.sql.contains(&drops))
+        // A replacement that loses the name before a check sees it leaves no sign that it ever had that name.
+        let loses_name_unseen = |name: &str, replaced: usize| {
+            let mut later = self.steps[replaced + 1..].iter().take_while(|step| step.sql != SETTLED);
+            later.any(|step| {
+                let is_dropped =
+                    did(step, &[Effect::DroppedColumn]) && step.sql.ends_with(&format!(" {name}"));
+                is_dropped
+                    || (did(step, &[Effect::Columns]) && step.sql.contains(&format!(" rename {name} ")))
+            })
+        };
+        // Otherwise the values of a column that has been replaced are never right again.
+        let is_replaced = |name: &Option<String>, since: usize| {
+            let name = name.as_deref().unwrap();
+            (since + 1..=at).any(|index| {
+                let step = &self.steps[index];
+                let replaces =
+                    did(step, &[Effect::Replaced]) && step.sql.contains(&format!(" drop {name}; "));
+                replaces && !loses_name_unseen(name, index)
+            })
         };
         (at - stale..=at).any(|then| {
             self.steps[then].tables[table] == *exported
-                && !exported[0].iter().any(|name| is_replaced(name, &self.steps[then + 1..=at]))
+                && !exported[0].iter().any(|name| is_replaced(name, then))
         })
     }
 }
