@@ -12,10 +12,10 @@ ROWS = 2_000_000
 DUCKDB = """
 import importlib.resources, sys, duckdb
 database = duckdb.connect(config={"autoinstall_known_extensions": False})
-for url in sys.argv[2:]:
+if len(sys.argv) > 2:
     folder = importlib.resources.files("duckdb_extension_postgres_scanner")
     database.load_extension(str(next(folder.rglob("*.duckdb_extension"))))
-    database.execute(f"attach '{url}' as source (type postgres, read_only)")
+    database.execute(f"attach '{sys.argv[2]}' as source (type postgres, read_only)")
 database.execute("set enable_progress_bar = false")
 print(database.execute(f"copy ({sys.argv[1]}) to 'duckdb.parquet' (compression zstd)").fetchone()[0])
 """
@@ -29,8 +29,10 @@ LATEST_ROW_FOR_EACH_KEY = """
 
 
 def duckdb(name: str, query: str, source: Postgres | None = None) -> Contender:
-    urls = [source.url] if source else []
-    return Contender(name, [sys.executable, "-c", DUCKDB, query, *urls], count=int)
+    command = [sys.executable, "-c", DUCKDB, query]
+    if source:
+        command.append(source.url)
+    return Contender(name, command, count=int)
 
 
 def export(postgres: Postgres, name: str, *flags: str) -> Contender:
